@@ -1,0 +1,1 @@
+"""Simulated workers, workloads, benchmarks and the demo."""

@@ -1,0 +1,1 @@
+"""A prefix-aware load-balancing router for vLLM clusters."""

@@ -1,0 +1,1 @@
+"""The admin port: state as JSON, and metrics."""

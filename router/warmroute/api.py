@@ -1,0 +1,17 @@
+"""The four generation APIs that are routed by prefix."""
+
+from enum import StrEnum
+from typing import Any
+
+Body = dict[str, Any]
+
+
+class Api(StrEnum):
+    CHAT = "chat"
+    COMPLETIONS = "completions"
+    RESPONSES = "responses"
+    MESSAGES = "messages"
+
+    @property
+    def path(self) -> str:
+        return "/v1/chat/completions" if self is Api.CHAT else f"/v1/{self.value}"

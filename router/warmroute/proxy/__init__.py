@@ -1,0 +1,1 @@
+"""The main port: checks, forwarding and streams."""
