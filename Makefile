@@ -1,0 +1,55 @@
+# Each target sets up what it needs. docs/development.md describes them.
+
+# The first interpreter that is new enough, unless PYTHON names one.
+IS_SUPPORTED := import sys; sys.exit(sys.version_info < (3, 11))
+PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11; do \
+	$$python -c '$(IS_SUPPORTED)' 2>/dev/null && break; done; echo $$python)
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
+
+.DEFAULT_GOAL := help
+.PHONY: help demo test test-vllm vllm lint clean
+
+help:
+	@echo 'make demo       run the router in front of simulated workers'
+	@echo 'make test       run the tests that need no model'
+	@echo 'make test-vllm  run the tests against real vLLM on the CPU'
+	@echo 'make vllm       only install vLLM for the CPU, into .vllm'
+	@echo 'make lint       check style and types'
+	@echo 'make clean      delete what the other targets made'
+
+demo: .venv/installed
+	$(BIN)/warmroute demo $(ARGS)
+
+test: .venv/installed-dev
+	$(BIN)/pytest $(ARGS)
+
+test-vllm: .venv/installed-dev vllm
+	WARMROUTE_TEST_REQUIRE_VLLM=1 $(BIN)/pytest -m vllm $(ARGS)
+
+vllm: .venv/created
+	$(BIN)/python -m scripts.install_vllm
+
+lint: .venv/installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+clean:
+	rm -rf .venv .vllm .tools build dist .hypothesis .mypy_cache .pytest_cache .ruff_cache
+	find . -name __pycache__ -type d -prune -exec rm -rf {} +
+
+.venv/created:
+	@$(PYTHON) -c '$(IS_SUPPORTED)' 2>/dev/null || { \
+		echo 'warmroute needs Python 3.11 or newer. Install it, or set PYTHON to its path.' >&2; \
+		exit 1; }
+	$(PYTHON) -m venv .venv
+	@touch $@
+
+.venv/installed: .venv/created pyproject.toml constraints.txt
+	$(INSTALL) -e .
+	@touch $@
+
+.venv/installed-dev: .venv/created pyproject.toml constraints.txt
+	$(INSTALL) -e '.[dev]'
+	@touch .venv/installed $@
