@@ -1,0 +1,66 @@
+"""From a request body to exactly the tokens that vLLM would make of it, without asking vLLM."""
+
+import re
+from typing import Self
+
+from warmroute.api import Api, Body
+from warmroute.prompt import completions
+from warmroute.prompt.errors import TokenizerError, Unsupported
+from warmroute.prompt.files import read_model_files
+from warmroute.prompt.prompt import Prompt
+from warmroute.prompt.renderer import Rendered, Renderer
+from warmroute.prompt.segments import Segmenter, Split
+
+# Bodies are not validated first, which would cost as much as rendering them.
+MALFORMED = (AttributeError, LookupError, TypeError, ValueError, RecursionError)
+
+
+class Encoder:
+    """Synchronous and thread-safe. `encode` is `render`, `split` and `segmenter.tokenize`."""
+
+    def __init__(self, renderer: Renderer, segmenter: Segmenter, code_renderer: str = "") -> None:
+        self.renderer = renderer
+        self.segmenter = segmenter
+        self.code_renderer = code_renderer
+
+    @classmethod
+    def load(cls, source: str, fingerprint: Body | None = None) -> Self:
+        """Read a folder or a Hub id, blocking. `fingerprint` is a worker's render fingerprint."""
+        fingerprint = fingerprint or {}
+        try:
+            files = read_model_files(source)
+            flags = (fingerprint.get("manifest") or {}).get("flags") or {}
+            tag = re.search(r";renderer=(\w+)", fingerprint.get("render_fingerprint") or "")
+            renderer = Renderer(files.templates, files.special_tokens, flags)
+            sources = [template.source for template in renderer.templates.values()]
+            segmenter = Segmenter(
+                files.tokenizer, "\n".join([*sources, *files.special_tokens.values()])
+            )
+        except Exception as error:  # The Hub client and tokenizers share no narrower class.
+            raise TokenizerError(f"cannot load the tokenizer of {source!r}: {error}") from error
+        return cls(renderer, segmenter, tag[1] if tag and tag[1] != "hf" else "")
+
+    def encode(self, api: Api, body: Body) -> Prompt:
+        """Raises `Unsupported` for a request that it cannot render exactly."""
+        if api is Api.COMPLETIONS and not isinstance(prompt := completions.convert(body), str):
+            return prompt
+        return self.segmenter.tokenize(self.split(self.render(api, body)))
+
+    def render(self, api: Api, body: Body) -> Rendered:
+        if api is Api.COMPLETIONS:
+            if not isinstance(text := completions.convert(body), str):
+                raise Unsupported("the prompt is token ids, not text")
+            return Rendered(text, bool(body.get("add_special_tokens", True)))
+        if self.code_renderer:
+            raise Unsupported(f"vLLM renders this model in code ({self.code_renderer})")
+        add_special_tokens = api is Api.CHAT and bool(body.get("add_special_tokens"))
+        try:
+            return self.renderer.render(self.renderer.convert(api, body), add_special_tokens)
+        except MALFORMED as error:
+            raise Unsupported(f"the request is malformed: {error!r}") from error
+
+    def split(self, rendered: Rendered) -> Split:
+        try:
+            return self.segmenter.split(rendered.text, rendered.add_special_tokens)
+        except UnicodeEncodeError as error:
+            raise Unsupported("the prompt is not valid Unicode") from error
