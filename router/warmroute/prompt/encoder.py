@@ -16,7 +16,7 @@ MALFORMED = (AttributeError, LookupError, TypeError, ValueError, RecursionError)
 
 
 class Encoder:
-    """Synchronous and thread-safe. `encode` is `render`, `split` and `segmenter.tokenize`."""
+    """Synchronous and thread-safe. `encode` is `render`, `split` and `tokenize`."""
 
     def __init__(self, renderer: Renderer, segmenter: Segmenter, code_renderer: str = "") -> None:
         self.renderer = renderer
@@ -44,7 +44,7 @@ class Encoder:
         """Raises `Unsupported` for a request that it cannot render exactly."""
         if api is Api.COMPLETIONS and not isinstance(prompt := completions.convert(body), str):
             return prompt
-        return self.segmenter.tokenize(self.split(self.render(api, body)))
+        return self.tokenize(self.split(self.render(api, body)))
 
     def render(self, api: Api, body: Body) -> Rendered:
         if api is Api.COMPLETIONS:
@@ -64,3 +64,9 @@ class Encoder:
             return self.segmenter.split(rendered.text, rendered.add_special_tokens)
         except UnicodeEncodeError as error:
             raise Unsupported("the prompt is not valid Unicode") from error
+
+    def tokenize(self, split: Split) -> Prompt:
+        try:
+            return self.segmenter.tokenize(split)
+        except Exception as error:  # Such as an unknown character and no token to stand for it.
+            raise Unsupported("the tokenizer cannot encode the prompt") from error

@@ -30,7 +30,7 @@ class Renderer:
     def __init__(self, templates: dict[str, str], special_tokens: Body, flags: Body) -> None:
         """`templates` are the model's own by name, and `flags` come from a render fingerprint."""
         if served := flags.get("chat_template") or flags.get("chat_template_fallback"):
-            templates = {"default": templates.get(served, served)}
+            templates = {"default": templates.get(served) or served}
         content_format = flags.get("chat_template_content_format") or "auto"
         self.templates = {
             name: ChatTemplate(source, content_format)

@@ -47,7 +47,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
                 return Undefined(None, obj, attribute)
         return super().getattr(obj, attribute)
 
-    def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, obj: Any, /, *args: Any, **kwargs: Any) -> Any:
         kind = type(obj)
         if kind is not BuiltinMethodType and kind is not Macro:
             return super().call(context, obj, *args, **kwargs)
