@@ -15,15 +15,19 @@ from warmroute.prompt.errors import TokenizerError, Unsupported
 from warmroute.prompt.estimate import estimate
 from warmroute.prompt.prompt import Prompt
 from warmroute.prompt.remote import LARGE_BODY_BYTES, Backoff, Clock, RemoteRenderer, Render, Tasks
+from warmroute.prompt.segments import Split
 from warmroute.prompt.text import turns
 
 __all__ = ["PromptReader", "Render"]
 
 log = logging.getLogger(__name__)
 
-# Work beyond either limit goes to a thread. Below them, the hand-over costs more than it saves.
+# Work beyond these limits goes to a thread. Below them, the hand-over costs more than it saves.
 INLINE_NEW_BYTES = 64 << 10
 INLINE_MESSAGES = 1000
+INLINE_RENDER_SECONDS = 0.01
+# Shorter conversations say little about a template's cost per message, and always stay inline.
+TIMED_MESSAGES = 100
 FIRST_CHECK_WAIT_SECONDS = 0.25
 SAMPLE_SECONDS = 30.0
 RELOAD_SECONDS = 5.0
@@ -75,6 +79,7 @@ class PromptReader:
         self._trust: defaultdict[Shape, Trust] = defaultdict(Trust)
         self._next_sample = clock() + SAMPLE_SECONDS
         self._load_error = ""
+        self._inline_messages: float = INLINE_MESSAGES
 
     @property
     def status(self) -> str:
@@ -102,7 +107,7 @@ class PromptReader:
 
     async def read(self, api: Api, body: Body, raw: bytes) -> Prompt:
         """`raw` is the request as it arrived, and `body` the same parsed. Never raises."""
-        large = len(raw) > LARGE_BODY_BYTES or len(turns(body)) > INLINE_MESSAGES
+        large = len(raw) > LARGE_BODY_BYTES or len(turns(body)) > self._inline_messages
         if not (api is Api.COMPLETIONS and completions.is_batch(body)):
             shape, local = await self._local(api, body, large)
             if shape and local and not self._trust[shape].agreements_owed:
@@ -129,16 +134,24 @@ class PromptReader:
             if (encoder := self.encoder) is None:
                 return None, None
             if large:
-                rendered = await asyncio.to_thread(encoder.render, api, body)
-                split = await asyncio.to_thread(encoder.split, rendered)
+                traits, split = await asyncio.to_thread(self._render, encoder, api, body)
             else:
-                split = encoder.split(rendered := encoder.render(api, body))
-            shape = api, rendered.traits
+                traits, split = self._render(encoder, api, body)
+            shape = api, traits
             if len(split.new) > INLINE_NEW_BYTES:
                 return shape, await asyncio.to_thread(encoder.tokenize, split)
             return shape, encoder.tokenize(split)
         except Unsupported:
             return None, None
+
+    def _render(self, encoder: Encoder, api: Api, body: Body) -> tuple[frozenset[str], Split]:
+        """Also learns how many messages can be rendered inline: templates differ thirtyfold."""
+        started = time.thread_time()
+        rendered = encoder.render(api, body)
+        if (count := len(turns(body))) > TIMED_MESSAGES:
+            affordable = count * INLINE_RENDER_SECONDS / max(time.thread_time() - started, 1e-6)
+            self._inline_messages = min(max(affordable, TIMED_MESSAGES), INLINE_MESSAGES)
+        return rendered.traits, encoder.split(rendered)
 
     async def _check_if_due(self, shape: Shape, local: Prompt, raw: bytes) -> None:
         trust, now = self._trust[shape], self._clock()

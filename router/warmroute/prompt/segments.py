@@ -112,7 +112,7 @@ class Segmenter:
         self.segments: Lru[Segment] = Lru(cache_bytes // 2)
         self.runs: Lru[KeyRun] = Lru(cache_bytes // 2)
 
-        cuts = safe_cuts(tokenizer.get_added_tokens_decoder().values(), templates)
+        cuts = safe_cuts(tokenizer.added_tokens.values(), templates)
         cuts = [cut for cut in cuts if len(self._pack(cut)) == TOKEN_BYTES]
         self._cut = re.compile("|".join(map(re.escape, cuts)).encode()) if cuts else None
 

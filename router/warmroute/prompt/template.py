@@ -10,8 +10,8 @@ from warmroute.prompt.errors import Unsupported
 from warmroute.prompt.normalize import normalize
 from warmroute.prompt.sandbox import Sandbox
 
-# Marks where an unfinished message ends. If its space is lost, the template trims content.
-END_MARK = "WARMROUTE_END_OF_MESSAGE "
+# How transformers marks the end of an unfinished message. Its space is lost if the template trims.
+END_MARK = "CONTINUE_FINAL_MESSAGE_TAG "
 
 
 class ChatTemplate:
