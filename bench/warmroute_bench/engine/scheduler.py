@@ -197,7 +197,11 @@ class Engine:
         return self._step(now, seconds, 1, prefill_tokens, sampled)
 
     def _quiet_steps(self) -> int:
-        """How many steps are sure to pass with no prefill, admission or preemption."""
+        """How many steps will pass with no prefill, admission or preemption.
+
+        This overlooks one case: a waiting request whose prompt repeats what a running one is
+        generating could share those blocks and fit a little sooner.
+        """
         running = self.running
         if not 0 < len(running) <= self.token_budget:
             return 0

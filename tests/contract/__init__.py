@@ -1,0 +1,1 @@
+"""What the router relies on in vLLM."""
