@@ -1,0 +1,76 @@
+"""vLLM's KV event wire format."""
+
+from collections.abc import Sequence
+from typing import Annotated, Any
+
+import msgspec
+
+# Integer hashes are the digest's last 8 bytes, so both forms reduce to the same number.
+_Hash = Annotated[int, msgspec.Meta(ge=0)] | bytes
+
+# Window and state-space groups keep only some blocks, so they cannot stand for a prefix.
+_WHOLE_PREFIX_KINDS = (None, "full_attention", "mla_attention", "sink_full_attention")
+
+
+class Event(msgspec.Struct, gc=False):
+    """All event types share one struct, so that unknown types and keys decode harmlessly."""
+
+    type: str
+    block_hashes: list[_Hash] = []
+    parent_block_hash: _Hash | None = None
+    token_ids: list[int] = []
+    block_size: int = 0
+    medium: str | None = None
+    lora_name: str | None = None
+    extra_keys: list[list[Any] | None] | None = None
+    group_idx: int | None = None
+    kv_cache_spec_kind: str | None = None
+
+    @property
+    def hashes(self) -> Sequence[int]:
+        if self.block_hashes and isinstance(self.block_hashes[0], bytes):
+            return [_number(digest) for digest in self.block_hashes]
+        return self.block_hashes  # type: ignore[return-value]
+
+    @property
+    def parent(self) -> int | None:
+        return None if self.parent_block_hash is None else _number(self.parent_block_hash)
+
+    @property
+    def on_device(self) -> bool:
+        """In the engine's own cache, which vLLM calls GPU on every backend."""
+        return self.medium in ("GPU", None)
+
+    @property
+    def spells_prefix(self) -> bool:
+        """Whether each hash stands for the next `block_size` of the tokens."""
+        return (
+            self.kv_cache_spec_kind in _WHOLE_PREFIX_KINDS
+            and len(self.token_ids) == len(self.block_hashes) * self.block_size > 0
+        )
+
+    @property
+    def salt(self) -> str | None:
+        """Extra keys are unlabelled: the adapter's name comes first, and media are pairs."""
+        first = self.extra_keys[0] if self.extra_keys else None
+        names = [key for key in first or () if isinstance(key, str)]
+        if self.lora_name is not None:
+            del names[:1]
+        return names[-1] if names else None
+
+
+class _Batch(msgspec.Struct, array_like=True, gc=False):
+    timestamp: float
+    events: list[Event]
+
+
+_decode = msgspec.msgpack.Decoder(_Batch).decode
+
+
+def decode_batch(payload: bytes) -> list[Event]:
+    """Raises `msgspec.DecodeError` for anything but a batch of vLLM 0.24 or later."""
+    return _decode(payload).events
+
+
+def _number(block_hash: int | bytes) -> int:
+    return int.from_bytes(block_hash[-8:]) if isinstance(block_hash, bytes) else block_hash

@@ -1,0 +1,116 @@
+"""Live conversations, recognised by their blocks so that no client has to name them.
+
+A worker's requests come and go by the second, but its conversations stay. Balancing those is
+what lets each stay where its cache is.
+"""
+
+from array import array
+from bisect import bisect_left
+from collections import OrderedDict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from itertools import chain
+
+from warmroute.scheduling.load import Load
+
+_MAX_RESTING = 50_000
+_SHORTEST_REST, _LONGEST_REST = 60.0, 600.0
+_LEARNING_RATE = 0.02
+# Enough of a prompt's head to cover any system prompt and tool list.
+_HEAD_BLOCKS = 4096
+
+
+@dataclass(slots=True, eq=False)
+class Conversation:
+    shared_tokens: int
+    family: int | None
+    home: Load | None = None
+    tokens: int = 0
+    marks: tuple[int, ...] = ()
+
+    def own(self, tokens: int) -> int:
+        return max(tokens - self.shared_tokens, 1)
+
+
+class Conversations:
+    """Those of one model. Each is counted in its worker's `Load`, running or resting."""
+
+    def __init__(self) -> None:
+        # The share of turns that another follows. It starts high: we expect agents.
+        self.return_rate = 1.0
+        self._mean_rest = 30.0
+        self._resting: OrderedDict[Conversation, float] = OrderedDict()
+        self._by_mark: dict[int, Conversation] = {}
+        # By first block: the newest conversation that began with it, and how that went on.
+        self._families: dict[int, tuple[Conversation, Sequence[int]]] = {}
+
+    def wake(self, keys: Sequence[int], block_size: int, opening: int, now: float) -> Conversation:
+        """The resting conversation that this prompt continues, else a new one."""
+        self._expire(now)
+        # After an edit to its history, only the opening message still identifies it.
+        marks = chain(map(opening.__xor__, reversed(keys)), (opening,))
+        if (mark := next(filter(self._by_mark.__contains__, marks), None)) is None:
+            return self._begin(keys, block_size)
+        conversation = self._by_mark[mark]
+        self._mean_rest += (now - self._resting[conversation] - self._mean_rest) * _LEARNING_RATE
+        self._end_rest(conversation, returned=True)
+        return conversation
+
+    def run(self, conversation: Conversation, load: Load, tokens: int) -> None:
+        conversation.home, conversation.tokens = load, conversation.own(tokens)
+        load.requests += 1
+        load.tokens += conversation.tokens
+
+    def stop(self, conversation: Conversation) -> None:
+        """Follow this with `rest` or `end`."""
+        assert conversation.home
+        conversation.home.requests -= 1
+        conversation.home.tokens -= conversation.tokens
+
+    def rest(
+        self, conversation: Conversation, keys: Sequence[int], opening: int, now: float
+    ) -> None:
+        assert conversation.home
+        conversation.home.resting += 1
+        conversation.home.resting_tokens += conversation.tokens
+        self._resting[conversation] = now
+        # The last block may hold the generation prompt, which the next turn can spell otherwise.
+        marks = [key ^ opening for key in keys[-2:]]
+        conversation.marks = (*marks, opening) if opening else tuple(marks)
+        self._by_mark.update(dict.fromkeys(conversation.marks, conversation))
+
+    def end(self, conversation: Conversation) -> None:
+        family = conversation.family
+        if family in self._families and self._families[family][0] is conversation:
+            del self._families[family]
+
+    def _begin(self, keys: Sequence[int], block_size: int) -> Conversation:
+        if not keys:
+            return Conversation(0, None)
+        _, other = self._families.get(keys[0], (None, ()))
+        # Keys are chained, so two prompts agree up to some block and never again.
+        shared = bisect_left(
+            range(min(len(keys), len(other))), True, key=lambda at: keys[at] != other[at]
+        )
+        conversation = Conversation(shared * block_size, keys[0])
+        self._families[keys[0]] = conversation, array("Q", keys[:_HEAD_BLOCKS])
+        return conversation
+
+    def _expire(self, now: float) -> None:
+        longest = min(max(4 * self._mean_rest, _SHORTEST_REST), _LONGEST_REST)
+        while self._resting:
+            conversation, since = next(iter(self._resting.items()))
+            if now - since < longest and len(self._resting) < _MAX_RESTING:
+                return
+            self._end_rest(conversation, returned=False)
+            self.end(conversation)
+
+    def _end_rest(self, conversation: Conversation, returned: bool) -> None:
+        assert conversation.home
+        conversation.home.resting -= 1
+        conversation.home.resting_tokens -= conversation.tokens
+        del self._resting[conversation]
+        for mark in conversation.marks:
+            if self._by_mark.get(mark) is conversation:
+                del self._by_mark[mark]
+        self.return_rate += (returned - self.return_rate) * _LEARNING_RATE

@@ -1,0 +1,82 @@
+"""The work that one worker has been given and has not finished."""
+
+from dataclasses import dataclass
+
+# A first token counts as late only well past its estimate, so that noise is not read as load.
+_LATE_FACTOR = 2.0
+_LATE_SECONDS = 0.5
+
+
+@dataclass(slots=True, eq=False)
+class Prefill:
+    sent: float
+    seconds: float
+    expected_wait: float
+    streamed: bool
+
+
+class PrefillQueue:
+    """A clock that runs down the estimated prefill, and is set right by each first token."""
+
+    def __init__(self) -> None:
+        self._waiting: dict[Prefill, None] = {}
+        self._done_at = 0.0
+        self._last_first_token = 0.0
+
+    def __len__(self) -> int:
+        return len(self._waiting)
+
+    def backlog(self, now: float) -> float:
+        """Estimated seconds of prefill that remain."""
+        return max(self._done_at - now, 0.0)
+
+    def wait(self, now: float) -> float:
+        """Seconds until a new request's prefill would begin, counting how late the worker runs."""
+        wait = self.backlog(now)
+        for oldest in self._waiting:
+            # An unstreamed request is silent while it decodes, so only streams can be late.
+            if oldest.streamed:
+                late = now - oldest.sent - _LATE_FACTOR * oldest.expected_wait - _LATE_SECONDS
+                return wait + max(late, 0.0)
+        return wait
+
+    def add(self, seconds: float, to_first_token: float, streamed: bool, now: float) -> Prefill:
+        start = max(self._done_at, now)
+        if start == now:
+            self._waiting = {other: None for other in self._waiting if other.streamed}
+        prefill = Prefill(now, seconds, start - now + to_first_token, streamed)
+        self._waiting[prefill] = None
+        self._done_at = start + seconds
+        return prefill
+
+    def first_token(self, prefill: Prefill, now: float) -> float:
+        """Returns how long the worker spent on this prompt, without its wait in the queue."""
+        self._waiting = {
+            other: None
+            for other in self._waiting
+            if other is not prefill and (other.streamed or other.sent > prefill.sent)
+        }
+        self._done_at = now + self._remaining()
+        spent = now - max(prefill.sent, self._last_first_token)
+        self._last_first_token = now
+        return spent
+
+    def remove(self, prefill: Prefill, now: float) -> None:
+        if self._waiting.pop(prefill, False) is None:
+            self._done_at = min(self._done_at, now + self._remaining())
+
+    def _remaining(self) -> float:
+        return sum([prefill.seconds for prefill in self._waiting])
+
+
+class Load:
+    """Tokens here are a conversation's own: a prefix that it shares with others is left out."""
+
+    def __init__(self) -> None:
+        self.queue = PrefillQueue()
+        self.capacity = 0
+        self.requests = 0
+        self.tokens = 0
+        # Conversations between turns, which will probably be back.
+        self.resting = 0
+        self.resting_tokens = 0

@@ -1,0 +1,94 @@
+"""How long a worker takes for prefill and decode, learned from its traffic.
+
+The shape of the cost is that of a reference machine, an 8B model on one H200. What is learned
+is how many times slower or faster a worker is.
+"""
+
+from collections import deque
+
+_REQUEST_SECONDS = 0.018
+_TOKEN_SECONDS = 1.47e-5
+_ATTENTION_SECONDS = 8.6e-10
+_STEP_SECONDS = 0.0047
+HELD_TOKEN_SECONDS = 3.3e-8
+
+_WINDOW = 48
+_FASTEST = 0.1
+# A worker gets figures of its own only on clear evidence, or noise would tilt the balance.
+_OWN_SAMPLES = 12
+_OWN_RATIO = 1.5
+
+
+def prefill_work(tokens: int, cached: int) -> float:
+    """Reference seconds to compute a prompt of which the first `cached` tokens are present."""
+    return (tokens - cached) * (_TOKEN_SECONDS + _ATTENTION_SECONDS * (tokens + cached) / 2)
+
+
+def decode_work(output_tokens: int, held_tokens: float) -> float:
+    return output_tokens * (_STEP_SECONDS + HELD_TOKEN_SECONDS * held_tokens)
+
+
+class Gauge:
+    """Real seconds per reference second: a median weighted by work, which outliers cannot move."""
+
+    def __init__(self) -> None:
+        self.scale = 1.0
+        self.samples: deque[tuple[float, float]] = deque(maxlen=_WINDOW)
+
+    def observe(self, work: float, seconds: float) -> None:
+        self.samples.append((seconds / work, work))
+        below = sum([weight for _, weight in self.samples]) / 2
+        for ratio, weight in sorted(self.samples):
+            if (below := below - weight) <= 0:
+                self.scale = max(ratio, _FASTEST)
+                return
+
+
+class Speed:
+    """One gauge for the worker, and one for all workers of its model to fall back on."""
+
+    def __init__(self, shared: Gauge) -> None:
+        self._shared = shared
+        self._own = Gauge()
+
+    @property
+    def scale(self) -> float:
+        own, shared = self._own, self._shared.scale
+        if len(own.samples) < _OWN_SAMPLES or 1 / _OWN_RATIO < own.scale / shared < _OWN_RATIO:
+            return shared
+        return own.scale
+
+    def observe(self, work: float, seconds: float) -> None:
+        self._own.observe(work, seconds)
+        self._shared.observe(work, seconds)
+
+
+class ModelRates:
+    def __init__(self) -> None:
+        self.prefill = Gauge()
+        self.decode = Gauge()
+        self.output_tokens = 200.0
+
+
+class Rates:
+    def __init__(self, model: ModelRates) -> None:
+        self.model = model
+        self.prefill = Speed(model.prefill)
+        self.decode = Speed(model.decode)
+
+    def first_token_seconds(self, work: float) -> float:
+        return (_REQUEST_SECONDS + work) * self.prefill.scale
+
+    def observe_prefill(self, work: float, seconds: float) -> None:
+        self.prefill.observe(_REQUEST_SECONDS + work, seconds)
+
+    def observe_whole(self, prefill: float, decode: float, seconds: float) -> None:
+        """An unstreamed answer shows only the total, which speaks for its larger part."""
+        prefill += _REQUEST_SECONDS
+        if prefill * self.prefill.scale >= decode * self.decode.scale:
+            self.prefill.observe(prefill + decode, seconds)
+        else:
+            self.decode.observe(prefill + decode, seconds)
+
+    def observe_output(self, tokens: int) -> None:
+        self.model.output_tokens += (tokens - self.model.output_tokens) * 0.05
