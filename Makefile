@@ -8,12 +8,13 @@ BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
 .DEFAULT_GOAL := help
-.PHONY: help demo test test-vllm vllm lint clean
+.PHONY: help demo test test-vllm bench-vllm vllm lint clean
 
 help:
 	@echo 'make demo       run the router in front of simulated workers'
 	@echo 'make test       run the tests that need no model'
 	@echo 'make test-vllm  run the tests against real vLLM on the CPU'
+	@echo 'make bench-vllm compare with round-robin on two real workers on the CPU'
 	@echo 'make vllm       only install vLLM for the CPU, into .vllm'
 	@echo 'make lint       check style and types'
 	@echo 'make clean      delete what the other targets made'
@@ -26,6 +27,9 @@ test: .venv/installed-dev
 
 test-vllm: .venv/installed-dev vllm
 	WARMROUTE_TEST_REQUIRE_VLLM=1 $(BIN)/pytest -m vllm $(ARGS)
+
+bench-vllm: .venv/installed vllm
+	$(BIN)/python -m scripts.bench_cpu $(ARGS)
 
 vllm: .venv/created
 	$(BIN)/python -m scripts.install_vllm

@@ -39,6 +39,8 @@ class Conversation:
             "temperature": 0,
             "ignore_eos": True,  # A real model's replies then have the asked length too.
         }
+        if workload.cache_salt:
+            body["cache_salt"] = workload.cache_salt
         if self._tools:
             body["tools"] = [self.dialect.tool(tool) for tool in self._tools]
         return body

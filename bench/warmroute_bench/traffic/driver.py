@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Callable, Mapping
+from random import Random
 
 import aiohttp
 import msgspec
@@ -18,6 +19,32 @@ KEEPALIVE_SECONDS = 3  # Below vLLM's 5, so that no request meets a closing conn
 MAX_LINE_BYTES = 16 << 20
 
 
+class _Slots:
+    """A semaphore that wakes a random waiter.
+
+    In order of arrival, conversations would take strict turns, and round-robin would keep each
+    on one worker whenever the number of workers divides theirs.
+    """
+
+    def __init__(self, count: int, rng: Random) -> None:
+        self._free = count
+        self._rng = rng
+        self._waiting: list[asyncio.Event] = []
+
+    async def __aenter__(self) -> None:
+        if self._free:
+            self._free -= 1
+        else:
+            self._waiting.append(woken := asyncio.Event())
+            await woken.wait()
+
+    async def __aexit__(self, *_: object) -> None:
+        if self._waiting:
+            self._waiting.pop(self._rng.randrange(len(self._waiting))).set()
+        else:
+            self._free += 1
+
+
 async def run_workload(
     url: str,
     model: str,
@@ -28,7 +55,7 @@ async def run_workload(
 ) -> list[Turn]:
     """Return every turn in order of completion. After a failure the same history is sent again."""
     turns = []
-    slots = asyncio.Semaphore(workload.concurrency or workload.conversations)
+    slots = _Slots(workload.concurrency or workload.conversations, Random(workload.seed))
 
     async def play(session: aiohttp.ClientSession, conversation: Conversation) -> None:
         await asyncio.sleep(conversation.start_delay)

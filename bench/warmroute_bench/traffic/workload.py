@@ -19,6 +19,7 @@ class Workload:
     pause: tuple[float, float] = (0.05, 0.3)  # Between a reply and the next turn.
     concurrency: int | None = None  # Most requests in flight; waiting for a slot is not timed.
     seed: int = 0  # Another seed shares no text, so it finds the caches cold.
+    cache_salt: str | None = None  # A new salt finds them cold with the same text.
     api: Api | str = Api.CHAT
     tools: bool = True
     stream: bool = True

@@ -1,0 +1,125 @@
+"""The `warmroute` command."""
+
+import asyncio
+import logging
+import os
+import sys
+from importlib.metadata import entry_points, version
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from warmroute.process import run_until_signal, set_up_logging
+from warmroute.settings import Settings, SettingsError, load_settings
+
+log = logging.getLogger(__name__)
+
+# Local variables can hold keys and prompts, so tracebacks stay plain.
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+
+def _option(name: str, metavar: str, text: str) -> typer.models.OptionInfo:
+    """Flags default to None so that variables and the config file can show through."""
+    default = Settings.model_fields[name].default
+    shown = False if default is None or name == "workers" else str(default)
+    option: typer.models.OptionInfo = typer.Option(metavar=metavar, help=text, show_default=shown)
+    return option
+
+
+Workers = Annotated[list[str] | None, _option("workers", "URL", "A vLLM server. Repeat for each.")]
+Tokenizer = Annotated[
+    str | None,
+    _option("tokenizer", "ID_OR_FOLDER", "Needed if the workers' model path is not readable here."),
+]
+Config = Annotated[
+    Path | None,
+    typer.Option(metavar="FILE", envvar="WARMROUTE_CONFIG", help="A YAML file of settings."),
+]
+
+
+def _show_version(asked: bool) -> None:
+    if asked:
+        print(f"warmroute {version('warmroute')}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    _: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version.")
+    ] = False,
+) -> None:
+    """A prefix-aware load-balancing router for vLLM clusters."""
+    set_up_logging("warning")
+
+
+@app.command()
+def serve(
+    context: typer.Context,
+    worker: Workers = None,
+    host: Annotated[str | None, _option("host", "ADDRESS", "Where clients connect.")] = None,
+    port: Annotated[int | None, _option("port", "PORT", "The inference APIs.")] = None,
+    admin_host: Annotated[
+        str | None, _option("admin_host", "ADDRESS", "Where the admin port listens.")
+    ] = None,
+    admin_port: Annotated[
+        int | None, _option("admin_port", "PORT", "Metrics and the admin API.")
+    ] = None,
+    redis: Annotated[
+        str | None, _option("redis", "URL", "Keeps the index. Without it, Valkey is embedded.")
+    ] = None,
+    tokenizer: Tokenizer = None,
+    policy: Annotated[
+        str | None, _option("policy", "NAME", "warmroute, round-robin or least-requests.")
+    ] = None,
+    log_level: Annotated[
+        str | None, _option("log_level", "LEVEL", "debug, info, warning or error.")
+    ] = None,
+    config: Config = None,
+) -> None:
+    """Route requests to the vLLM workers that will answer them soonest.
+
+    Every setting is also a WARMROUTE_* variable and a key of the config file.
+    """
+    from warmroute.router import run_router
+
+    settings = _settings(context, config)
+    set_up_logging(settings.log_level)
+
+    async def run() -> None:
+        async with run_router(settings) as router:
+            log.info("serving on %s, admin on %s", router.url, router.admin_url)
+            await asyncio.Event().wait()
+
+    run_until_signal(run())
+
+
+@app.command()
+def doctor(
+    context: typer.Context,
+    worker: Workers = None,
+    tokenizer: Tokenizer = None,
+    config: Config = None,
+) -> None:
+    """Check each worker and print the vLLM flags that it lacks. Exits with 1 if any does."""
+    from warmroute.doctor.report import run_doctor
+
+    if not asyncio.run(run_doctor(_settings(context, config))):
+        raise typer.Exit(1)
+
+
+def _settings(context: typer.Context, config: Path | None) -> Settings:
+    flags = {name: value for name, value in context.params.items() if name != "config"}
+    flags["worker"] = list(flags["worker"] or ())
+    return load_settings(flags, os.environ, config)
+
+
+def main() -> None:
+    for commands in entry_points(group="warmroute.commands"):
+        commands.load()(app)
+    try:
+        app()
+    except SettingsError as error:
+        print(f"warmroute: {error}", file=sys.stderr)
+        sys.exit(2)

@@ -1,0 +1,1 @@
+"""`warmroute doctor`: what each worker lacks, and the vLLM flags that supply it."""

@@ -1,0 +1,97 @@
+"""Watches one worker: health, restarts, and an engine that answers probes but takes no steps."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+
+from warmroute.fleet.client import WorkerError
+from warmroute.fleet.facts import Metrics, Models
+from warmroute.fleet.worker import Health, Worker
+
+# /metrics is 80 KB that the worker has to format, so it is read on every third check.
+_CHECKS_PER_SURVEY = 3
+
+Attach = Callable[[Worker, Models, Metrics], Awaitable[None]]
+
+
+class Monitor:
+    """`attach` is called for each new engine found at the worker's address."""
+
+    def __init__(
+        self, worker: Worker, attach: Attach, interval: float, stall_timeout: float
+    ) -> None:
+        self.looked = asyncio.Event()
+        self._worker = worker
+        self._attach = attach
+        self._interval = interval
+        self._stall_timeout = stall_timeout
+        self._metrics = Metrics()
+        self._engine: tuple[str, float | None] | None = None
+        self._stalled = False
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            tasks.create_task(self._watch_health())
+            tasks.create_task(self._watch_progress())
+
+    async def _watch_health(self) -> None:
+        worker = self._worker
+        checks = failures = 0
+        while True:
+            try:
+                await worker.client.check_health()
+                if worker.health is not Health.UP or checks % _CHECKS_PER_SURVEY == 0:
+                    await self._survey()
+                failures = 0
+                if not self._stalled:
+                    worker.set_health(Health.UP)
+            except WorkerError as error:
+                failures += 1
+                self._failed(error, failures)
+            self.looked.set()
+            checks += 1
+            await asyncio.sleep(self._interval)
+
+    def _failed(self, error: WorkerError, failures: int) -> None:
+        worker = self._worker
+        if error.refused and self._metrics.started is None:
+            # With no start time to compare, a closed port is the only sign of a restart.
+            self._engine = None
+        if not error.timed_out or worker.health is Health.DOWN:
+            worker.set_health(Health.DOWN, str(error))
+        elif failures > 1:
+            worker.set_health(Health.SLOW, str(error))
+
+    async def _survey(self) -> None:
+        client = self._worker.client
+        models, self._metrics = await client.models(), await client.metrics()
+        if (engine := (models.root, self._metrics.started)) != self._engine:
+            await self._attach(self._worker, models, self._metrics)
+            self._engine, self._stalled = engine, False
+        self._worker.models = models
+
+    def _progress(self) -> tuple[int, float, int]:
+        worker = self._worker
+        batches = worker.follower.counts["batches"] if worker.follower else 0
+        return worker.progress, self._metrics.progress, batches
+
+    async def _watch_progress(self) -> None:
+        """Half the stall timeout of silence earns a probe, which has the other half to answer."""
+        worker, half = self._worker, self._stall_timeout / 2
+        seen, since = self._progress(), time.monotonic()
+        while True:
+            await asyncio.sleep(min(self._interval, half))
+            if not self._stalled and (not worker.in_flight or self._progress() != seen):
+                seen, since = self._progress(), time.monotonic()
+            elif worker.models and (self._stalled or time.monotonic() - since >= half):
+                # Without events a long prefill is silent too, and the probe queues behind it.
+                patience = half + 2 * worker.target.load.queue.backlog(since)
+                try:
+                    await worker.client.check_generation(worker.models.default, patience)
+                    self._stalled = False
+                except WorkerError as error:
+                    if error.timed_out and self._progress() == seen:
+                        self._stalled = True
+                        worker.set_health(Health.DOWN, "it has requests but generates nothing")
+                        worker.abort_exchanges()
+                seen, since = self._progress(), time.monotonic()

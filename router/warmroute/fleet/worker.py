@@ -1,0 +1,65 @@
+"""One vLLM server: its state, and the requests that it is answering."""
+
+import asyncio
+import logging
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from enum import StrEnum
+
+from warmroute.fleet.client import WorkerClient
+from warmroute.fleet.facts import Models
+from warmroute.index.follower import Follower
+from warmroute.prompt.reader import PromptReader
+from warmroute.scheduling.policies import Target
+
+log = logging.getLogger(__name__)
+
+
+class Health(StrEnum):
+    UP = "up"
+    # Its probes time out, as they also do under overload: used when no other worker is up.
+    SLOW = "slow"
+    DOWN = "down"
+
+
+class Worker:
+    def __init__(self, name: str, client: WorkerClient, target: Target) -> None:
+        self.name = name
+        self.client = client
+        self.target = target
+        self.health = Health.DOWN
+        self.problem: str | None = "not reached yet"
+        # The next three are set when the worker is first reached.
+        self.models: Models | None = None
+        self.reader: PromptReader | None = None
+        self.follower: Follower | None = None
+        # Counts chunks and answers, as evidence that the engine is running.
+        self.progress = 0
+        self.renders_after = 0.0
+        self._exchanges: set[asyncio.Timeout] = set()
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._exchanges)
+
+    def set_health(self, health: Health, problem: str | None = None) -> None:
+        if problem is None and self.problem is not None:
+            log.info("%s (%s) is up", self.name, self.client.url)
+        elif problem is not None and (health != self.health or self.problem == "not reached yet"):
+            log.warning("%s (%s) is %s: %s", self.name, self.client.url, health, problem)
+        self.health, self.problem = health, problem
+
+    @asynccontextmanager
+    async def exchange(self) -> AsyncIterator[None]:
+        """Wraps one request. It ends in TimeoutError if the worker is found to have stalled."""
+        async with asyncio.timeout(None) as deadline:
+            self._exchanges.add(deadline)
+            try:
+                yield
+            finally:
+                self._exchanges.discard(deadline)
+
+    def abort_exchanges(self) -> None:
+        for deadline in self._exchanges:
+            if not deadline.expired():
+                deadline.reschedule(0)

@@ -1,0 +1,37 @@
+"""What a long-running command needs of its process: logs, file limits, signals and the loop."""
+
+import asyncio
+import logging
+import resource
+import signal
+import sys
+from collections.abc import Coroutine
+from contextlib import suppress
+from typing import Any
+
+import uvloop
+
+# macOS reports no hard limit but refuses more than this.
+_FILES_IF_UNLIMITED = 10_240
+
+
+def set_up_logging(level: str) -> None:
+    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", stream=sys.stderr)
+    logging.getLogger("warmroute").setLevel(level.upper())
+
+
+def run_until_signal(main: Coroutine[Any, Any, None]) -> None:
+    """SIGINT or SIGTERM cancels `main`, which cleans up. A second signal cuts that short."""
+    # Each stream takes two sockets, and the usual soft limit is 1,024.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    wanted = max(soft, _FILES_IF_UNLIMITED) if hard == resource.RLIM_INFINITY else hard
+    resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+
+    async def supervise() -> None:
+        task = asyncio.create_task(main)
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, task.cancel)
+        with suppress(asyncio.CancelledError):
+            await task
+
+    uvloop.run(supervise())

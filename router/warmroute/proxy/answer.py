@@ -1,0 +1,126 @@
+"""Reads what the router needs from a worker's answer: first token, usage, id and a proper end."""
+
+import re
+
+import msgspec
+
+from warmroute.api import Api
+from warmroute.scheduling.scheduler import Usage
+
+# Quotes and line ends inside JSON strings are escaped, so generated text cannot match these.
+_HAS_USAGE = re.compile(rb'"usage": ?\{')
+_IS_LAST = re.compile(
+    rb'^data: ?(?:\[DONE\]|\{"error")'
+    rb"|^event: ?(?:message_stop|error|response\.(?:completed|incomplete|failed))",
+    re.MULTILINE,
+)
+# A responses stream opens before the prefill, so its first token is its first output.
+_HAS_OUTPUT = re.compile(rb"^event: ?response\.(?!created|in_progress|queued)", re.MULTILINE)
+_EVENT_END = b"\n\n"
+
+
+class _Details(msgspec.Struct):
+    cached_tokens: int | None = None
+
+
+class _Usage(msgspec.Struct):
+    """The usage fields of all four APIs."""
+
+    prompt_tokens: int | None = None
+    completion_tokens: int | None = None
+    prompt_tokens_details: _Details | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    input_tokens_details: _Details | None = None
+    cache_read_input_tokens: int | None = None
+    cache_creation_input_tokens: int | None = None
+
+
+class _Payload(msgspec.Struct):
+    id: str | None = None
+    usage: _Usage | None = None
+    choices: list[msgspec.Raw] | None = None
+    response: "_Payload | None" = None
+    message: "_Payload | None" = None
+
+
+_decode = msgspec.json.Decoder(_Payload).decode
+
+
+class Answer:
+    """`hide_usage` drops the usage chunk that only the router asked for."""
+
+    def __init__(self, api: Api | None, hide_usage: bool = False) -> None:
+        self.has_token = False
+        self.usage: Usage | None = None
+        self.id: str | None = None
+        self._api = api
+        self._hide_usage = hide_usage
+        self._partial = bytearray()
+        self._last = b""
+
+    @property
+    def complete(self) -> bool:
+        """Whether the stream so far ends as its API ends streams."""
+        return _IS_LAST.search(self._last) is not None
+
+    def read_whole(self, body: bytes) -> None:
+        self._read(body)
+
+    def feed(self, chunk: bytes) -> bytes:
+        """The bytes to pass on: whole events only, so that an error event can follow them."""
+        if self._partial or not chunk.endswith(_EVENT_END):
+            searched = max(len(self._partial) - 1, 0)
+            self._partial += chunk
+            if (end := self._partial.rfind(_EVENT_END, searched)) < 0:
+                return b""
+            chunk = bytes(self._partial[: end + 2])
+            del self._partial[: end + 2]
+        self._last = chunk
+        if not self.has_token:
+            self._read_opening(chunk)
+        if _HAS_USAGE.search(chunk):
+            return b"".join([event for event in _events(chunk) if self._passes(event)])
+        return chunk
+
+    def _read_opening(self, chunk: bytes) -> None:
+        if self._api is not Api.RESPONSES:
+            self.has_token = True
+            return
+        self.has_token = _HAS_OUTPUT.search(chunk) is not None
+        if self.id is None:
+            self._read(_events(chunk)[0].partition(b"data:")[2])
+
+    def _passes(self, event: bytes) -> bool:
+        payload = self._read(event.partition(b"data:")[2]) if _HAS_USAGE.search(event) else None
+        return not (self._hide_usage and payload and payload.choices == [])
+
+    def _read(self, text: bytes) -> _Payload | None:
+        try:
+            payload = _decode(text)
+        except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
+            return None
+        payload = payload.response or payload.message or payload
+        self.id = self.id or payload.id
+        if payload.usage:
+            self.usage = _merge(payload.usage, self.usage)
+        return payload
+
+
+def _events(chunk: bytes) -> list[bytes]:
+    return [event + _EVENT_END for event in chunk.split(_EVENT_END)[:-1]]
+
+
+def _merge(usage: _Usage, earlier: Usage | None) -> Usage | None:
+    output = usage.completion_tokens or usage.output_tokens or 0
+    if usage.prompt_tokens is None and usage.input_tokens is None:
+        return earlier._replace(output_tokens=output) if earlier else None
+    details = usage.prompt_tokens_details or usage.input_tokens_details
+    cached = details.cached_tokens if details else usage.cache_read_input_tokens
+    # The messages API alone leaves cache reads and writes out of its input count.
+    prompt = usage.prompt_tokens or (
+        (usage.input_tokens or 0)
+        + (usage.cache_read_input_tokens or 0)
+        + (usage.cache_creation_input_tokens or 0)
+    )
+    return Usage(prompt, cached, output)

@@ -1,0 +1,107 @@
+"""Parses and checks request bodies, and edits whole top-level fields without touching the rest."""
+
+import gc
+from collections.abc import Mapping
+from types import NoneType
+from typing import Any
+
+import msgspec
+
+from warmroute.api import Api, Body
+from warmroute.proxy.errors import ApiError
+
+MAX_DEPTH = 128
+
+_NAMES = {
+    str: "a string",
+    list: "an array",
+    dict: "an object",
+    bool: "a boolean",
+    int: "a number",
+    float: "a number",
+    NoneType: "null",
+}
+# Only what the router reads. The worker checks the rest, and its answer is passed on.
+_OPTIONAL: dict[str, tuple[type, ...]] = {
+    "model": (str,),
+    "stream": (bool,),
+    "stream_options": (dict,),
+    "cache_salt": (str,),
+    "tools": (list,),
+    "chat_template_kwargs": (dict,),
+    "previous_response_id": (str,),
+    "vllm_xargs": (dict,),
+}
+_PROMPT: dict[Api, tuple[str, tuple[type, ...]]] = {
+    Api.CHAT: ("messages", (list,)),
+    Api.MESSAGES: ("messages", (list,)),
+    Api.RESPONSES: ("input", (str, list)),
+    Api.COMPLETIONS: ("prompt", (str, list)),
+}
+_CONTENT = (str, list, NoneType)
+
+_split_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
+
+def parse_body(raw: bytes, api: Api | None) -> Body:
+    too_deep = f"the body is nested more than {MAX_DEPTH} levels deep"
+    try:
+        body = msgspec.json.decode(raw)
+    except RecursionError:
+        raise ApiError(400, too_deep) from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise ApiError(400, f"the body is not valid JSON: {error}") from None
+    if not isinstance(body, dict):
+        raise ApiError(400, f"the body must be a JSON object, not {_NAMES[type(body)]}")
+    level = [body]
+    for _ in range(MAX_DEPTH + 1):
+        # Steps from each level's containers to their items, at the speed of C.
+        if not (level := gc.get_referents(*level)):
+            break
+    else:
+        raise ApiError(400, too_deep)
+
+    for name, kinds in _OPTIONAL.items():
+        if (value := body.get(name)) is not None:
+            _expect(name, value, kinds)
+    if (body.get("vllm_xargs") or {}).get("kv_cache_report_mode") == "full":
+        reason = "kv_cache_report_mode is not allowed: it would corrupt the router's cache index"
+        raise ApiError(400, reason, "vllm_xargs")
+    if api:
+        _check_prompt(body, api)
+    return body
+
+
+def with_fields(raw: bytes, body: Body, fields: Mapping[str, Any]) -> bytes:
+    """`raw`, which parsed as the non-empty `body`, with these top-level fields set."""
+    if body.keys().isdisjoint(fields):
+        end = raw.rindex(b"}")
+        return b"".join((memoryview(raw)[:end], b",", msgspec.json.encode(fields)[1:]))
+    return msgspec.json.encode({**_split_fields(raw), **fields})
+
+
+def _check_prompt(body: Body, api: Api) -> None:
+    name, kinds = _PROMPT[api]
+    if (prompt := body.get(name)) is None:
+        if api is Api.COMPLETIONS and "prompt_embeds" in body:
+            return
+        raise ApiError(400, f"`{name}` is required", name)
+    _expect(name, prompt, kinds)
+    if name == "messages":
+        if not prompt:
+            raise ApiError(400, "`messages` must not be empty", name)
+        for at, message in enumerate(prompt):
+            if not (
+                type(message) is dict
+                and type(message.get("role")) is str
+                and type(message.get("content")) in _CONTENT
+            ):
+                _expect(f"messages[{at}]", message, (dict,))
+                _expect(f"messages[{at}].role", message.get("role"), (str,))
+                _expect(f"messages[{at}].content", message["content"], (str, list))
+
+
+def _expect(name: str, value: Any, kinds: tuple[type, ...]) -> None:
+    if type(value) not in kinds:
+        wanted = " or ".join(_NAMES[kind] for kind in kinds)
+        raise ApiError(400, f"`{name}` must be {wanted}, not {_NAMES[type(value)]}", name)

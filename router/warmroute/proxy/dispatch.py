@@ -1,0 +1,97 @@
+"""Chooses a worker for a call, tries others if it fails, and releases each attempt once."""
+
+import logging
+import time
+from collections import OrderedDict
+from collections.abc import Sequence
+from random import Random
+
+import aiohttp
+from aiohttp import web
+
+from warmroute.api import Api
+from warmroute.fleet.worker import Health, Worker
+from warmroute.proxy.errors import ApiError
+from warmroute.proxy.relay import Call, NoAnswer, Relay
+from warmroute.proxy.tally import Tally
+from warmroute.scheduling.policies import lowest
+from warmroute.scheduling.scheduler import Job, Scheduler, Ticket
+
+log = logging.getLogger(__name__)
+
+# A request that crashes engines must not be offered to the whole fleet.
+_MAX_FAILURES = 3
+_REMEMBERED_RESPONSES = 200_000
+
+
+def usable(workers: Sequence[Worker]) -> list[Worker]:
+    return [w for w in workers if w.health is Health.UP] or [
+        w for w in workers if w.health is Health.SLOW
+    ]
+
+
+class Dispatcher:
+    def __init__(self, scheduler: Scheduler, session: aiohttp.ClientSession, tally: Tally) -> None:
+        self._scheduler = scheduler
+        self._session = session
+        self._tally = tally
+        self._rng = Random()
+        self._responses: OrderedDict[str, Worker] = OrderedDict()
+
+    def holder(self, response_id: str) -> Worker | None:
+        """vLLM keeps a stored response in the memory of the worker that made it."""
+        return self._responses.get(response_id)
+
+    async def send(
+        self, call: Call, job: Job | None, workers: Sequence[Worker]
+    ) -> web.StreamResponse:
+        """Without a job, the call goes to the worker with the fewest requests."""
+        untried = list(workers)
+        failure: NoAnswer | None = None
+        failures = 0
+        while failures < _MAX_FAILURES and (candidates := usable(untried)):
+            self._tally.retries += failure is not None
+            worker, ticket = self._choose(job, candidates)
+            try:
+                return await self._attempt(call, worker, ticket)
+            except NoAnswer as error:
+                log.debug("%s failed on %s", call.headers["x-request-id"], worker.name)
+                failure = error
+            # A refused connection did no harm, so any number of dead workers may be passed over.
+            failures += worker.health is not Health.DOWN or failure.response.status != 503
+            # The worker may just have closed an idle connection, so the last one gets another go.
+            if len(candidates) > 1 or failures > 1 or not failure.connection_lost:
+                untried.remove(worker)
+        if failure is None:
+            raise ApiError(503, "no worker for this request is up")
+        return failure.response
+
+    def _choose(self, job: Job | None, workers: list[Worker]) -> tuple[Worker, Ticket | None]:
+        if job is None:
+            return workers[lowest([worker.in_flight for worker in workers], self._rng)], None
+        targets = [worker.target for worker in workers]
+        ticket = self._scheduler.place(job, targets, time.monotonic())
+        return workers[targets.index(ticket.target)], ticket
+
+    async def _attempt(
+        self, call: Call, worker: Worker, ticket: Ticket | None
+    ) -> web.StreamResponse:
+        def first_token() -> None:
+            if ticket and ticket.job.streamed:
+                self._scheduler.first_token(ticket, time.monotonic())
+
+        relay = Relay(call, worker, first_token)
+        if ticket:
+            relay.headers["x-warmroute-prompt-tokens"] = str(ticket.job.prompt.token_count)
+            relay.headers["x-warmroute-predicted-cached-tokens"] = str(ticket.cached_tokens)
+        try:
+            return await relay.run(self._session)
+        finally:
+            answer = relay.answer
+            if ticket:
+                self._scheduler.release(ticket, relay.status == 200, answer.usage, time.monotonic())
+            self._tally.record(worker.name, call.request.path, relay.status, ticket, answer.usage)
+            if call.api is Api.RESPONSES and answer.id:
+                self._responses[answer.id] = worker
+                if len(self._responses) > _REMEMBERED_RESPONSES:
+                    self._responses.popitem(last=False)

@@ -1,0 +1,64 @@
+import signal
+import socket
+import tempfile
+from pathlib import Path
+
+import aiohttp
+import pytest
+
+from tests.support.cluster import CHAT, INSTANT, chat, sim_workers, until
+from tests.support.command import ANY_PORTS, read_until, run, started
+from warmroute_bench.worker import WorkerConfig
+
+SERVING = r"serving on (\S+),"
+
+
+async def test_sigterm_lets_a_stream_finish(tokenizer):
+    async with (
+        sim_workers(tokenizer, WorkerConfig()) as (sim,),
+        started("serve", "--worker", sim.url, *ANY_PORTS) as process,
+        aiohttp.ClientSession() as http,
+    ):
+        url = (await read_until(process, SERVING))[1]
+        async with http.post(url + CHAT, json=chat("Hi", max_tokens=300, stream=True)) as response:
+            process.terminate()
+            assert (await response.read()).endswith(b"data: [DONE]\n\n")
+        assert await process.wait() == 0
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGKILL])
+async def test_the_embedded_server_ends_with_the_router(tokenizer, number):
+    with tempfile.TemporaryDirectory() as folder, socket.socket(socket.AF_UNIX) as client:
+        async with (
+            sim_workers(tokenizer, INSTANT) as (sim,),
+            started("serve", "--worker", sim.url, *ANY_PORTS, env={"TMPDIR": folder}) as process,
+        ):
+            await read_until(process, SERVING)
+            client.connect(str(next(Path(folder).glob("*/index.sock"))))
+            process.send_signal(number)
+            await until(lambda: not any(Path(folder).iterdir()))
+            assert client.recv(1) == b""
+
+
+async def test_a_port_in_use_is_named(tokenizer):
+    async with sim_workers(tokenizer, INSTANT) as (sim,):
+        port = sim.url.rpartition(":")[2]
+        status, output = await run("serve", "--worker", sim.url, "--port", port, "--admin-port", 0)
+    assert status == 2
+    assert f"cannot listen on 127.0.0.1:{port} (Address already in use)" in output
+    assert "Traceback" not in output
+
+
+async def test_a_wrong_variable_is_named():
+    status, output = await run("serve", env={"WARMROUTE_WORKERS": "gpu-1"})
+    assert status == 2
+    assert output.startswith("warmroute: WARMROUTE_WORKERS: 'gpu-1' is not a URL")
+
+
+async def test_bench_live_starts_each_policy_cold(tokenizer):
+    sizes = ("--conversations", 1, "--turns", 2, "--system-tokens", 0, "--opening-tokens", 2000)
+    async with sim_workers(tokenizer, INSTANT) as (sim,):
+        status, output = await run("bench", "live", "--worker", sim.url, *sizes)
+    assert status == 0
+    (row,) = [line.split() for line in output.splitlines() if "read from cache" in line]
+    assert row[-1] == row[-2] and 30 < int(row[-1].rstrip("%")) < 50
