@@ -99,7 +99,7 @@ class Fleet:
             metrics.prefix_caching,
         )
         worker.follower, worker.renders_after = None, 0.0
-        worker.reader = self.readers.get(models.root, fingerprint)
+        worker.reader = self.readers.get(models, fingerprint)
         # With several ranks, the worker itself chooses the cache that a request meets.
         if len(sources) == 1:
             await self._follow(worker, sources[0], metrics.started)

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from warmroute.api import Api, Body
 from warmroute.fleet.client import WorkerError
+from warmroute.fleet.facts import Models
 from warmroute.fleet.worker import Health, Worker
 from warmroute.prompt.reader import PromptReader
 
@@ -25,18 +26,18 @@ class Readers:
     def all(self) -> dict[str, PromptReader]:
         """By model; where workers tokenize one model in several ways, the later get a number."""
         named: dict[str, PromptReader] = {}
-        for (root, _), reader in self._readers.items():
-            named[f"{root}#{len(named)}" if root in named else root] = reader
+        for reader in self._readers.values():
+            named[f"{reader.name}#{len(named)}" if reader.name in named else reader.name] = reader
         return named
 
-    def get(self, root: str, fingerprint: Body | None) -> PromptReader:
-        key = root, str(fingerprint.get("render_fingerprint")) if fingerprint else None
+    def get(self, models: Models, fingerprint: Body | None) -> PromptReader:
+        key = models.root, str(fingerprint.get("render_fingerprint")) if fingerprint else None
         if key not in self._readers:
 
             async def render(api: Api, body: bytes) -> bytes | None:
                 return await self._render(self._readers[key], api, body)
 
-            reader = PromptReader(root, self._tokenizer or root, fingerprint, render)
+            reader = PromptReader(models.default, self._tokenizer or models.root, fingerprint, render)
             self._readers[key] = reader
             self._loads[reader] = asyncio.create_task(reader.load())
         return self._readers[key]
