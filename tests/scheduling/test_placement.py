@@ -10,7 +10,8 @@ import pytest
 
 from tests.support.events import prompt
 from warmroute.scheduling.rates import prefill_work
-from warmroute.scheduling.scheduler import POLICIES, Job, Scheduler, Usage
+from warmroute.scheduling.request import Job, Usage
+from warmroute.scheduling.scheduler import POLICIES, Scheduler
 
 _fresh = count(1)
 
@@ -29,7 +30,7 @@ class Fleet:
 
     def start(self, tokens, on=None, **fields):
         targets = [t for t in self.targets if on in (None, t.name)]
-        return self.scheduler.place(Job("m", prompt(tokens), **fields), targets, self.now)
+        return self.scheduler.submit(Job("m", prompt(tokens), **fields), targets, self.now).ticket
 
     def decoding(self, tokens, on=None):
         ticket = self.start(tokens, on)

@@ -40,7 +40,7 @@ class Followed:
 
     def __init__(self, block_size=BLOCK, capacity=10_000):
         self.index = Index()
-        self.cache = self.index.add_worker()
+        self.cache, self.host, self.pool = self.index.add_cache(), self.index.add_cache(), None
         self.cache.reset("model", block_size, capacity)
         self.follower = Follower(self.cache)
 
@@ -48,7 +48,7 @@ class Followed:
         self.follower.apply(batch(self.follower.next_sequence, *events))
 
     def match(self, tokens, adapter=None, salt=None):
-        return self.index.lookup(prompt(tokens), adapter, salt, [self.cache])[0]
+        return self.index.lookup(prompt(tokens), adapter, salt, [self], 0.0)[0]
 
     def blocks(self, tokens, **identity):
         return self.match(tokens, **identity).blocks

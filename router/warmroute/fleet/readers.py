@@ -37,7 +37,9 @@ class Readers:
             async def render(api: Api, body: bytes) -> bytes | None:
                 return await self._render(self._readers[key], api, body)
 
-            reader = PromptReader(models.default, self._tokenizer or models.root, fingerprint, render)
+            reader = PromptReader(
+                models.default, self._tokenizer or models.root, fingerprint, render
+            )
             self._readers[key] = reader
             self._loads[reader] = asyncio.create_task(reader.load())
         return self._readers[key]

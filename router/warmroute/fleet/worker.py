@@ -10,7 +10,7 @@ from warmroute.fleet.client import WorkerClient
 from warmroute.fleet.facts import Models
 from warmroute.index.follower import Follower
 from warmroute.prompt.reader import PromptReader
-from warmroute.scheduling.policies import Target
+from warmroute.scheduling.target import Target
 
 log = logging.getLogger(__name__)
 

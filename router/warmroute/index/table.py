@@ -51,6 +51,12 @@ class BlockTable:
         _spread(alive, depth, depths)
         return depths
 
+    def extend(self, keys: Sequence[int], depth: int, bit: int) -> int:
+        """How far one cache continues a prefix whose first `depth` blocks are elsewhere."""
+        if depth == len(keys) or not self._holders.get(keys[depth], 0) & bit:
+            return depth
+        return depth + self.depths(keys[depth:])[bit]
+
 
 def _spread(mask: int, depth: int, depths: dict[int, int]) -> None:
     while mask:

@@ -5,7 +5,7 @@ import re
 import msgspec
 
 from warmroute.api import Api
-from warmroute.scheduling.scheduler import Usage
+from warmroute.scheduling.request import Usage
 
 # Quotes and line ends inside JSON strings are escaped, so generated text cannot match these.
 _HAS_USAGE = re.compile(rb'"usage": ?\{')

@@ -19,7 +19,7 @@ from warmroute.proxy.dispatch import Dispatcher, usable
 from warmroute.proxy.errors import ApiError
 from warmroute.proxy.relay import Call
 from warmroute.proxy.tally import Tally
-from warmroute.scheduling.scheduler import Job
+from warmroute.scheduling.request import Job
 
 _BY_LOAD = ("/v1/embeddings", "/v1/messages/count_tokens")
 

@@ -15,7 +15,8 @@ from warmroute.proxy.errors import ApiError
 from warmroute.proxy.relay import Call, NoAnswer, Relay
 from warmroute.proxy.tally import Tally
 from warmroute.scheduling.policies import lowest
-from warmroute.scheduling.scheduler import Job, Scheduler, Ticket
+from warmroute.scheduling.request import Job, Ticket
+from warmroute.scheduling.scheduler import Scheduler
 
 log = logging.getLogger(__name__)
 
@@ -70,7 +71,8 @@ class Dispatcher:
         if job is None:
             return workers[lowest([worker.in_flight for worker in workers], self._rng)], None
         targets = [worker.target for worker in workers]
-        ticket = self._scheduler.place(job, targets, time.monotonic())
+        ticket = self._scheduler.submit(job, targets, time.monotonic()).ticket
+        assert ticket
         return workers[targets.index(ticket.target)], ticket
 
     async def _attempt(

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from dataclasses import dataclass
 
-from warmroute.scheduling.scheduler import Ticket, Usage
+from warmroute.scheduling.request import Ticket, Usage
 
 
 @dataclass(slots=True)

@@ -7,7 +7,7 @@ conversations. docs/architecture.md explains each term.
 from collections.abc import Sequence
 
 from warmroute.scheduling.load import Load
-from warmroute.scheduling.policies import Choice
+from warmroute.scheduling.policies import Choice, Policy
 from warmroute.scheduling.rates import HELD_TOKEN_SECONDS, prefill_work
 
 # Prefill delays its own request and, even on an idle worker, whatever arrives next.
@@ -24,7 +24,7 @@ _CROWD_WORK = 0.5
 _MOVE_SECONDS = 0.25
 
 
-class TimeCost:
+class TimeCost(Policy):
     def scores(self, choice: Choice) -> Sequence[float]:
         tokens, now, returning = choice.tokens, choice.now, choice.return_rate
         own = choice.conversation.own(tokens)
@@ -36,11 +36,11 @@ class TimeCost:
         home = _warm_home(choice)
 
         costs = []
-        for target, match, crowd in zip(choice.targets, choice.matches, crowds, strict=True):
+        for target, plan, crowd in zip(choice.targets, choice.plans, crowds, strict=True):
             load, rates = target.load, target.rates
             held = load.tokens + returning * load.resting_tokens
             overflow = held + own - _USABLE_CACHE * load.capacity
-            work = prefill_work(tokens, match.cached_tokens)
+            work = plan.work
             if overflow > 0:
                 work += _EVICTION_ROUNDS * min(overflow, own, held) * token_work
             work *= _ALWAYS_DELAYED + crowd
@@ -49,6 +49,8 @@ class TimeCost:
             # Every decode step reads the KV of the whole batch: ours theirs, and theirs ours.
             decode = rates.model.output_tokens * HELD_TOKEN_SECONDS * (held + own * (1 + crowd))
             cost = load.queue.wait(now) + work * rates.prefill.scale + decode * rates.decode.scale
+            if plan.pool_tokens:
+                cost += load.link.backlog(now) + plan.load_seconds * _ALWAYS_DELAYED
             costs.append(cost if home in (None, load) else cost + _MOVE_SECONDS)
         return costs
 

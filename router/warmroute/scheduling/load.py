@@ -74,6 +74,8 @@ class Load:
 
     def __init__(self) -> None:
         self.queue = PrefillQueue()
+        # Loads from the pool queue on the worker's network link in the same way.
+        self.link = PrefillQueue()
         self.capacity = 0
         self.requests = 0
         self.tokens = 0

@@ -5,32 +5,22 @@ from dataclasses import dataclass
 from random import Random
 from typing import Protocol
 
-from warmroute.index.cache import WorkerCache
 from warmroute.index.view import Match
 from warmroute.scheduling.conversations import Conversation
-from warmroute.scheduling.load import Load
-from warmroute.scheduling.rates import Rates
-
-
-@dataclass(slots=True, eq=False)
-class Target:
-    """A worker as the scheduler sees it."""
-
-    name: str
-    cache: WorkerCache
-    rates: Rates
-    load: Load
+from warmroute.scheduling.target import Target
+from warmroute.scheduling.transfer import Plan
 
 
 @dataclass(slots=True)
 class Choice:
-    """All that a policy may know about a request. `matches` runs parallel to `targets`."""
+    """All that a policy may know about a request. Its three lists run in parallel."""
 
     tokens: int
     conversation: Conversation
     return_rate: float
     targets: Sequence[Target]
     matches: Sequence[Match]
+    plans: Sequence[Plan]
     now: float
 
 
@@ -38,8 +28,12 @@ class Policy(Protocol):
     def scores(self, choice: Choice) -> Sequence[float]:
         """One for each target. The lowest wins, and ties are broken at random."""
 
+    def admits(self, choice: Choice) -> Sequence[bool] | None:
+        """Which targets may take the request now; None for all. With none of them, it is held."""
+        return None
 
-class RoundRobin:
+
+class RoundRobin(Policy):
     """Takes the worker that has waited longest for a turn, which survives workers dropping out."""
 
     def __init__(self) -> None:
@@ -53,7 +47,7 @@ class RoundRobin:
         return [target is not chosen for target in choice.targets]
 
 
-class LeastRequests:
+class LeastRequests(Policy):
     def scores(self, choice: Choice) -> Sequence[float]:
         return [target.load.requests for target in choice.targets]
 

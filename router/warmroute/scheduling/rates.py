@@ -4,6 +4,7 @@ The shape of the cost is that of a reference machine, an 8B model on one H200. W
 is how many times slower or faster a worker is.
 """
 
+import math
 from collections import deque
 
 _REQUEST_SECONDS = 0.018
@@ -63,6 +64,29 @@ class Speed:
         self._shared.observe(work, seconds)
 
 
+class Loads:
+    """A worker's reads from the pool: their speed, and how much of what we expect they bring."""
+
+    def __init__(self) -> None:
+        self.token_seconds: float | None = None
+        self.trust = 1.0
+        self.tried_at = -math.inf
+        self._totals = (0.0, 0.0)
+        self._tokens = self._seconds = 0.0
+
+    def observe_totals(self, tokens: float, seconds: float) -> None:
+        """The worker's counters, which only grow."""
+        read, took = tokens - self._totals[0], seconds - self._totals[1]
+        self._totals = tokens, seconds
+        if read > 0 and took > 0:
+            self._tokens = self._tokens / 2 + read
+            self._seconds = self._seconds / 2 + took
+            self.token_seconds = self._seconds / self._tokens
+
+    def observe_outcome(self, expected: int, delivered: int) -> None:
+        self.trust += (min(max(delivered / expected, 0), 1) - self.trust) * 0.25
+
+
 class ModelRates:
     def __init__(self) -> None:
         self.prefill = Gauge()
@@ -75,6 +99,7 @@ class Rates:
         self.model = model
         self.prefill = Speed(model.prefill)
         self.decode = Speed(model.decode)
+        self.loads = Loads()
 
     def first_token_seconds(self, work: float) -> float:
         return (_REQUEST_SECONDS + work) * self.prefill.scale

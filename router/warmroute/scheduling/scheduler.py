@@ -1,26 +1,20 @@
-"""Places requests and keeps the books. The server and the simulator both run this."""
+"""Admits and places requests, and keeps the books. The server and the simulator both run this."""
 
+import math
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from random import Random
-from typing import NamedTuple
 
-from warmroute.index.cache import Claim
-from warmroute.index.view import Index
-from warmroute.prompt.prompt import Prompt
-from warmroute.scheduling.conversations import Conversation, Conversations
+from warmroute.index.pool import PoolHints
+from warmroute.index.view import Index, Match
+from warmroute.scheduling.conversations import Conversations
 from warmroute.scheduling.cost import TimeCost
-from warmroute.scheduling.load import Load, Prefill
-from warmroute.scheduling.policies import (
-    Choice,
-    LeastRequests,
-    Policy,
-    RoundRobin,
-    Target,
-    lowest,
-)
+from warmroute.scheduling.load import Load
+from warmroute.scheduling.policies import Choice, LeastRequests, Policy, RoundRobin, lowest
 from warmroute.scheduling.rates import ModelRates, Rates, decode_work, prefill_work
+from warmroute.scheduling.request import Job, Request, Ticket, Usage
+from warmroute.scheduling.target import Target, Tiers
+from warmroute.scheduling.transfer import TRIAL_TOKENS, plan
 
 POLICIES: dict[str, Callable[[], Policy]] = {
     "warmroute": TimeCost,
@@ -28,118 +22,199 @@ POLICIES: dict[str, Callable[[], Policy]] = {
     "least-requests": LeastRequests,
 }
 
-
-@dataclass(frozen=True, slots=True)
-class Job:
-    model: str
-    prompt: Prompt
-    adapter: str | None = None
-    salt: str | None = None
-    # Equal for all turns of a conversation, and 0 if unknown. Only ever a hint.
-    opening: int = 0
-    streamed: bool = True
+# How often `admit` must be called while requests are held.
+TICK_SECONDS = 0.1
+_TRIAL_SECONDS = 30.0
+_LOOKAHEAD = 4
 
 
-class Usage(NamedTuple):
-    prompt_tokens: int
-    cached_tokens: int | None
-    output_tokens: int
-
-
-@dataclass(slots=True, eq=False)
-class Ticket:
-    """A placed request. It must be released exactly once."""
-
-    job: Job
-    target: Target
-    cached_tokens: int
-    scores: Sequence[float]
-    conversation: Conversation
-    keys: Sequence[int]
-    claim: Claim
-    prefill: Prefill
-    queued: bool
-    first_token_at: float | None = None
-    prefill_seconds: float = 0.0
+class QueueFull(Exception):
+    pass
 
 
 class Scheduler:
-    def __init__(self, policy: Policy, rng: Random) -> None:
+    def __init__(
+        self, policy: Policy, rng: Random, max_hold: float = 60.0, max_queue: int = 4096
+    ) -> None:
         self.index = Index()
         self._policy = policy
         self._rng = rng
+        self._max_hold = max_hold
+        self._max_queue = max_queue
+        self._held: dict[Request, None] = {}
         self._rates: defaultdict[str, ModelRates] = defaultdict(ModelRates)
         self._conversations: defaultdict[str, Conversations] = defaultdict(Conversations)
+        self._pools: defaultdict[int, PoolHints] = defaultdict(PoolHints)
+
+    @property
+    def held(self) -> int:
+        return len(self._held)
 
     def add_target(self, name: str) -> Target:
         """A worker of which nothing is known yet. `reset_target` makes it usable."""
-        return Target(name, self.index.add_worker(), Rates(ModelRates()), Load())
+        cache, host = self.index.add_cache(), self.index.add_cache()
+        return Target(name, cache, host, Rates(ModelRates()), Load())
 
     def reset_target(
         self, target: Target, model: str, block_size: int, capacity: int, caching: bool = True
     ) -> None:
         """A new engine runs at the target's address, with room for `capacity` tokens."""
         target.cache.reset(model, block_size, capacity if caching else 0)
+        target.host.reset(model, block_size, 0)
         target.rates = Rates(self._rates[model])
         target.load.capacity = capacity
+        target.pool = None
 
-    def place(self, job: Job, targets: Sequence[Target], now: float) -> Ticket:
-        tokens = job.prompt.token_count
-        matches = self.index.lookup(job.prompt, job.adapter, job.salt, [t.cache for t in targets])
+    def set_tiers(self, target: Target, tiers: Tiers) -> None:
+        target.host.capacity_tokens = tiers.host_tokens
+        target.pool = pool = None if tiers.pool_id is None else self._pools[tiers.pool_id]
+        if pool:
+            pool.describe(tiers.pool_tokens, tiers.pool_epoch)
+
+    def observe_loads(self, target: Target, tokens: float, seconds: float) -> None:
+        """The worker's totals of tokens read from the pool, and of the time that took."""
+        target.rates.loads.observe_totals(tokens, seconds)
+
+    def submit(self, job: Job, targets: Sequence[Target], now: float) -> Request:
+        matches = self._lookup(job, targets, now)
         conversations = self._conversations[job.model]
-        keys = matches[0].keys
-        conversation = conversations.wake(keys, targets[0].cache.block_size, job.opening, now)
-        scores = self._policy.scores(
-            Choice(tokens, conversation, conversations.return_rate, targets, matches, now)
-        )
-        chosen = lowest(scores, self._rng)
-        target, match = targets[chosen], matches[chosen]
+        block_size = targets[0].cache.block_size
+        conversation = conversations.wake(matches[0].keys, block_size, job.opening, now)
+        request = Request(job, targets, conversation, now, matches, now)
+        if not self._try_place(request, now):
+            if len(self._held) >= self._max_queue:
+                conversations.end(conversation)
+                raise QueueFull
+            self._held[request] = None
+        return request
 
-        conversations.run(conversation, target.load, tokens)
-        work = prefill_work(tokens, match.cached_tokens)
-        queued = target.load.queue.wait(now) > 0
-        prefill = target.load.queue.add(
-            work * target.rates.prefill.scale,
-            target.rates.first_token_seconds(work),
-            job.streamed,
-            now,
-        )
-        claim = target.cache.claim(match.keys, match.blocks)
-        return Ticket(
-            job, target, match.cached_tokens, scores, conversation, keys, claim, prefill, queued
-        )
+    def admit(self, now: float) -> list[Request]:
+        """The held requests that have a ticket now. Call it after each first token and release."""
+        admitted = []
+        refusals = 0
+        for request in self._held:
+            if self._try_place(request, now):
+                admitted.append(request)
+            elif (refusals := refusals + 1) == _LOOKAHEAD:
+                break
+        for request in admitted:
+            del self._held[request]
+        return admitted
+
+    def withdraw(self, request: Request) -> None:
+        """A held request is no longer wanted."""
+        del self._held[request]
+        self._conversations[request.job.model].end(request.conversation)
 
     def first_token(self, ticket: Ticket, now: float) -> None:
         """A stream has begun, so its prompt is computed."""
         ticket.first_token_at = now
         ticket.prefill_seconds = ticket.target.load.queue.first_token(ticket.prefill, now)
-        ticket.target.cache.fulfil(ticket.claim)
+        self._computed(ticket, now)
 
     def release(self, ticket: Ticket, answered: bool, usage: Usage | None, now: float) -> None:
         target, job = ticket.target, ticket.job
         if usage:
-            self._learn(ticket, usage, now)
+            _learn(ticket, usage, now)
         conversations = self._conversations[job.model]
         conversations.stop(ticket.conversation)
         if ticket.first_token_at is None:
             target.load.queue.remove(ticket.prefill, now)
             if not answered:
+                if ticket.load:
+                    target.load.link.remove(ticket.load, now)
                 target.cache.retract(ticket.claim)
                 conversations.end(ticket.conversation)
                 return
-            target.cache.fulfil(ticket.claim)
-        conversations.rest(ticket.conversation, ticket.keys, job.opening, now)
+            self._computed(ticket, now)
+        conversations.rest(ticket.conversation, ticket.match.keys, job.opening, now)
 
-    def _learn(self, ticket: Ticket, usage: Usage, now: float) -> None:
-        rates = ticket.target.rates
-        cached = ticket.cached_tokens if usage.cached_tokens is None else usage.cached_tokens
-        prefill = prefill_work(usage.prompt_tokens, min(cached, usage.prompt_tokens))
-        # The first output token comes with the prefill.
-        decode = decode_work(max(usage.output_tokens - 1, 0), ticket.target.load.tokens)
-        rates.observe_output(usage.output_tokens)
-        if ticket.first_token_at is not None:
+    def _lookup(self, job: Job, targets: Sequence[Target], now: float) -> list[Match]:
+        return self.index.lookup(job.prompt, job.adapter, job.salt, targets, now)
+
+    def _try_place(self, request: Request, now: float) -> bool:
+        job, targets = request.job, request.targets
+        tokens = job.prompt.token_count
+        plans = [plan(tokens, m, t, now) for m, t in zip(request.matches, targets, strict=True)]
+        returning = self._conversations[job.model].return_rate
+        choice = Choice(
+            tokens, request.conversation, returning, targets, request.matches, plans, now
+        )
+        overdue = now - request.arrived >= self._max_hold - TICK_SECONDS
+        admits = None if overdue else self._policy.admits(choice)
+        if admits is not None and not any(admits):
+            return False
+        if request.matched_at != now:
+            # A lookup is too dear for every tick, so it is repeated only when it would matter.
+            request.matches, request.matched_at = self._lookup(job, targets, now), now
+            return self._try_place(request, now)
+        scores = self._policy.scores(choice)
+        if admits is not None:
+            scores = [score if ok else math.inf for score, ok in zip(scores, admits, strict=True)]
+        request.ticket = self._book(job, choice, scores)
+        return True
+
+    def _book(self, job: Job, choice: Choice, scores: Sequence[float]) -> Ticket:
+        chosen, now = lowest(scores, self._rng), choice.now
+        target, match, way = choice.targets[chosen], choice.matches[chosen], choice.plans[chosen]
+        load, rates = target.load, target.rates
+        self._conversations[job.model].run(choice.conversation, load, choice.tokens)
+        queued = load.queue.wait(now) > 0
+        to_first_token = rates.first_token_seconds(way.work)
+        loading = None
+        if way.pool_tokens:
+            to_first_token += load.link.backlog(now) + way.load_seconds
+            loading = load.link.add(way.load_seconds, 0, False, now)
+        prefill = load.queue.add(way.work * rates.prefill.scale, to_first_token, job.streamed, now)
+        limit = None
+        if way.declines_pool:
+            limit = match.host_tokens - match.cached_tokens
+            # A pool that is never read would never be seen to recover.
+            if (
+                match.pool_tokens > match.host_tokens
+                and now - rates.loads.tried_at > _TRIAL_SECONDS
+            ):
+                rates.loads.tried_at = now
+                limit += TRIAL_TOKENS
+        claim = target.cache.claim(match.keys, match.blocks)
+        return Ticket(
+            job,
+            target,
+            match,
+            way,
+            scores,
+            choice.conversation,
+            claim,
+            prefill,
+            loading,
+            limit,
+            queued,
+        )
+
+    def _computed(self, ticket: Ticket, now: float) -> None:
+        target = ticket.target
+        target.cache.fulfil(ticket.claim)
+        if ticket.load:
+            target.load.link.remove(ticket.load, now)
+        if target.pool:
+            target.pool.record(ticket.match.keys, target.cache.block_size, now)
+
+
+def _learn(ticket: Ticket, usage: Usage, now: float) -> None:
+    rates, way = ticket.target.rates, ticket.plan
+    cached = ticket.cached_tokens if usage.cached_tokens is None else usage.cached_tokens
+    if way.pool_tokens and usage.cached_tokens is not None:
+        rates.loads.observe_outcome(way.pool_tokens, cached - ticket.match.host_tokens)
+    prefill = prefill_work(usage.prompt_tokens, min(cached, usage.prompt_tokens))
+    # The first output token comes with the prefill.
+    decode = decode_work(max(usage.output_tokens - 1, 0), ticket.target.load.tokens)
+    rates.observe_output(usage.output_tokens)
+    # Time spent loading says nothing about the speed of prefill.
+    loaded = ticket.target.pool is not None and cached > ticket.match.host_tokens + TRIAL_TOKENS
+    if ticket.first_token_at is not None:
+        if not loaded:
             rates.observe_prefill(prefill, ticket.prefill_seconds)
-            if decode:
-                rates.decode.observe(decode, now - ticket.first_token_at)
-        elif not ticket.queued:
-            rates.observe_whole(prefill, decode, now - ticket.prefill.sent)
+        if decode:
+            rates.decode.observe(decode, now - ticket.first_token_at)
+    elif not (ticket.queued or loaded):
+        rates.observe_whole(prefill, decode, now - ticket.prefill.sent)

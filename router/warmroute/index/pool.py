@@ -1,0 +1,72 @@
+"""What a shared pool probably holds.
+
+Nobody reports a store's own evictions, so this is a model: an LRU of the prompts that the pool's
+workers have computed. A key stands for the whole prefix up to it and pools drop tails first, so
+it is enough to remember every sixteenth key and each prompt's last.
+"""
+
+from collections import OrderedDict, deque
+from collections.abc import Sequence
+
+_STRIDE = 16
+_KEEP_SECONDS = 3600.0
+
+
+class PoolHints:
+    def __init__(self) -> None:
+        self.capacity_tokens = 0
+        self._epochs: deque[float] = deque(maxlen=8)
+        self.tokens = 0
+        # Oldest first: when each was last used, and the tokens since the key before it.
+        self._hints: OrderedDict[int, tuple[float, int]] = OrderedDict()
+
+    def describe(self, capacity_tokens: int, epoch: float) -> None:
+        """Workers notice a new epoch one by one, so only its first mention empties the pool."""
+        self.capacity_tokens = capacity_tokens
+        if epoch not in self._epochs:
+            self._epochs.append(epoch)
+            self._hints.clear()
+            self.tokens = 0
+
+    def depth(self, keys: Sequence[int], now: float) -> int:
+        """How many leading blocks the pool holds."""
+        self._drop(now)
+        hints = self._hints
+        depth = 0
+        for key in keys[_STRIDE - 1 :: _STRIDE]:
+            if key not in hints:
+                break
+            depth += _STRIDE
+        for end in range(min(depth + _STRIDE - 1, len(keys)), depth, -1):
+            if keys[end - 1] in hints:
+                return end
+        return depth
+
+    def record(self, keys: Sequence[int], block_size: int, now: float) -> None:
+        hints = self._hints
+        if spare := len(keys) % _STRIDE:
+            # Counted as nothing: the next turn's strides will count the same blocks.
+            self._put(keys[-1], (now, 0 if len(keys) > spare else spare * block_size))
+            # A turn's last block often ends in the generation prompt, which the next rewrites.
+            if spare > 1:
+                self._put(keys[-2], (now, 0))
+        hint = now, _STRIDE * block_size
+        for key in reversed(keys[_STRIDE - 1 :: _STRIDE]):
+            if key in hints:
+                hints.move_to_end(key)
+            else:
+                self.tokens += hint[1]
+            hints[key] = hint
+        self._drop(now)
+
+    def _put(self, key: int, hint: tuple[float, int]) -> None:
+        self.tokens += hint[1] - self._hints.pop(key, (0, 0))[1]
+        self._hints[key] = hint
+
+    def _drop(self, now: float) -> None:
+        while self._hints:
+            used, tokens = next(iter(self._hints.values()))
+            if self.tokens <= self.capacity_tokens and now - used < _KEEP_SECONDS:
+                return
+            self._hints.popitem(last=False)
+            self.tokens -= tokens

@@ -1,0 +1,68 @@
+"""A request on its way through the scheduler."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from warmroute.index.cache import Claim
+from warmroute.index.view import Match
+from warmroute.prompt.prompt import Prompt
+from warmroute.scheduling.conversations import Conversation
+from warmroute.scheduling.load import Prefill
+from warmroute.scheduling.target import Target
+from warmroute.scheduling.transfer import Plan
+
+
+@dataclass(frozen=True, slots=True)
+class Job:
+    model: str
+    prompt: Prompt
+    adapter: str | None = None
+    salt: str | None = None
+    # Equal for all turns of a conversation, and 0 if unknown. Only ever a hint.
+    opening: int = 0
+    streamed: bool = True
+
+
+class Usage(NamedTuple):
+    prompt_tokens: int
+    cached_tokens: int | None
+    output_tokens: int
+
+
+@dataclass(slots=True, eq=False)
+class Ticket:
+    """A placed request. It must be released exactly once."""
+
+    job: Job
+    target: Target
+    match: Match
+    plan: Plan
+    scores: Sequence[float]
+    conversation: Conversation
+    claim: Claim
+    prefill: Prefill
+    load: Prefill | None
+    # The most that the worker may load from lower tiers, or None for no limit.
+    max_load_tokens: int | None
+    queued: bool
+    first_token_at: float | None = None
+    prefill_seconds: float = 0.0
+
+    @property
+    def cached_tokens(self) -> int:
+        """What we expect the worker to report."""
+        return self.plan.reused_tokens
+
+
+@dataclass(slots=True, eq=False)
+class Request:
+    """A submitted job. It is held for as long as it has no ticket."""
+
+    job: Job
+    targets: Sequence[Target]
+    conversation: Conversation
+    arrived: float
+    matches: Sequence[Match]
+    matched_at: float
+    ticket: Ticket | None = None
