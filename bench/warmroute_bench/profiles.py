@@ -18,6 +18,7 @@ class Profile:
     capacity_tokens: int
     kv_bytes_per_token: int
     gpus: int = 1
+    host_bytes_per_second: float = 25e9  # Host memory to one GPU.
     idle_watts: float = 75.0  # Power is per GPU.
     prefill_watts: float = 700.0
     decode_watts: float = 380.0

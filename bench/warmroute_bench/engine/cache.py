@@ -170,7 +170,11 @@ class BlockCache:
             self._idle = OrderedDict.fromkeys(order)
 
 
-def _shared_length(run: list[int], keys: Sequence[int], start: int, limit: int) -> int:
+def common_prefix(one: Sequence[int], other: Sequence[int], limit: int) -> int:
+    return _shared_length(one, other, 0, min(limit, len(other)))
+
+
+def _shared_length(run: Sequence[int], keys: Sequence[int], start: int, limit: int) -> int:
     # Chained keys never agree again once they differ, so bisection finds the first difference.
     positions = range(min(len(run), limit - start))
     return bisect_left(positions, True, key=lambda i: run[i] != keys[start + i])

@@ -16,6 +16,8 @@ class WorkerConfig:
     profile: Profile = PROFILES["8b-h200"]
     block_size: int = 64
     capacity_tokens: int | None = None  # None takes the profile's. One block is never usable.
+    host_tokens: int = 0  # The host tier's size; 0 is none.
+    pool_as_fs: bool = False  # Present the pool as vLLM's own `fs` tier.
     max_model_len: int = 131_072  # Lowered to what the cache can hold.
     token_budget: int = 8192
     max_running: int = 1024

@@ -53,6 +53,13 @@ class Options(msgspec.Struct):
     session_id: str | None = None
     previous_response_id: str | None = None
     store: bool | None = True
+    kv_transfer_params: Body | None = None
+
+    @property
+    def max_load_tokens(self) -> int | None:
+        """Like vLLM, this ignores anything but a whole number from 0 up."""
+        limit = (self.kv_transfer_params or {}).get("max_load_tokens")
+        return limit if type(limit) is int and limit >= 0 else None
 
 
 @dataclass(slots=True, eq=False, kw_only=True)
@@ -137,11 +144,12 @@ class Frontend:
         packed = prompt + pack_tokens(token for token, _ in reply)
         adapter = options.model if options.model in self._config.adapters else None
         # A root that no router uses keeps these hashes as opaque as vLLM's.
-        root = root_key("simulated engine", adapter, options.cache_salt)
+        root = root_key(f"simulated {self._config.model}", adapter, options.cache_salt)
         return Job(
             chain_keys(root, packed, self._config.block_size),
             prompt_tokens,
             length,
+            options.max_load_tokens,
             options=options,
             model=adapter or self._config.model,
             adapter=adapter,

@@ -1,10 +1,11 @@
 """Steps the engine in real time and wakes the handlers whose requests moved."""
 
 import asyncio
+import math
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 
-from warmroute_bench.engine import Engine, Request
+from warmroute_bench.engine import Engine, Event, Request
 from warmroute_bench.worker.config import FAULT_POLL_SECONDS, Faults
 from warmroute_bench.worker.publisher import Publisher
 
@@ -40,14 +41,14 @@ class Runner:
 
     async def run(self) -> None:
         loop = asyncio.get_running_loop()
-        now = deadline = 0.0  # On the engine's clock, which stops when idle, and on the real one.
+        now, deadline = self._clock(0.0), 0.0  # On the engine's clock, and on the real one.
         while True:
             while self._faults.freeze:
                 await asyncio.sleep(FAULT_POLL_SECONDS)
             step = self._engine.start_step(now, now + TICK_SECONDS * self._speed)
             if step is None:
-                self._arrival.clear()
-                await self._arrival.wait()
+                self._publish(self._engine.take_events())
+                now = await self._idle(now)
                 deadline = loop.time()
                 continue
             deadline = max(deadline, loop.time() - CATCH_UP_SECONDS)
@@ -55,8 +56,30 @@ class Runner:
             now = step.end
             await asyncio.sleep(deadline - loop.time())
             self._engine.end_step(step)
-            if step.events and self._publisher:
-                self._publisher.publish(step.events)
+            self._publish(step.events)
             for request in step.sampled:
                 if progress := self._progress.get(request):
                     progress.set()
+
+    async def _idle(self, now: float) -> float:
+        """Wait for a request or the end of a transfer, and return the engine's time then."""
+        due = self._engine.next_transfer
+        if due < math.inf and self._speed == math.inf:
+            return due
+        self._arrival.clear()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(
+                (due - self._clock(now)) / self._speed if due < math.inf else None
+            ):
+                await self._arrival.wait()
+        return self._clock(now)
+
+    def _clock(self, now: float) -> float:
+        """Workers of one speed keep one time, which the links of their pool rely on."""
+        if self._speed == math.inf:
+            return now
+        return max(now, asyncio.get_running_loop().time() * self._speed)
+
+    def _publish(self, events: list[Event]) -> None:
+        if events and self._publisher:
+            self._publisher.publish(events)

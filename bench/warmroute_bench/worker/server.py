@@ -11,7 +11,7 @@ from typing import NamedTuple, Self
 from aiohttp import web
 from aiohttp.typedefs import Handler
 
-from warmroute_bench.engine import Engine
+from warmroute_bench.engine import Engine, SimPool
 from warmroute_bench.worker import status
 from warmroute_bench.worker.config import FAULT_POLL_SECONDS, Faults, WorkerConfig
 from warmroute_bench.worker.errors import Refusal
@@ -36,7 +36,10 @@ class Received(NamedTuple):
 class SimWorker:
     """Serves on loopback, in the caller's event loop."""
 
-    def __init__(self, tokenizer: Path, config: WorkerConfig = _DEFAULTS) -> None:
+    def __init__(
+        self, tokenizer: Path, config: WorkerConfig = _DEFAULTS, pool: SimPool | None = None
+    ) -> None:
+        self.pool = pool
         self.tokenizer = tokenizer.resolve()
         self.config = config
         self.faults = Faults()
@@ -103,6 +106,8 @@ class SimWorker:
             token_budget=config.token_budget,
             max_running=config.max_running,
             prefix_caching=config.prefix_caching,
+            host_tokens=config.host_tokens,
+            pool=self.pool,
         )
 
     def _status_routes(self, max_model_len: int) -> list[web.RouteDef]:
