@@ -15,9 +15,10 @@ from warmroute.fleet.fleet import Fleet
 from warmroute.index.server import connect
 from warmroute.proxy.app import Proxy
 from warmroute.proxy.dispatch import Dispatcher
+from warmroute.proxy.gate import Gate
 from warmroute.proxy.tally import Tally
 from warmroute.scheduling.scheduler import POLICIES, Scheduler
-from warmroute.settings import Settings, SettingsError
+from warmroute.settings import Settings, SettingsError, reveal
 
 _BACKLOG = 4096
 
@@ -34,12 +35,15 @@ async def run_router(settings: Settings) -> AsyncIterator[Router]:
     """Serves until the block ends, then lets requests finish for up to `shutdown_timeout`."""
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
-        redis = await enter(connect(settings.redis.get_secret_value() if settings.redis else None))
+        redis = await enter(connect(reveal(settings.redis)))
         session = await enter(open_session())
-        scheduler, tally = Scheduler(POLICIES[settings.policy](), Random()), Tally()
+        policy = POLICIES[settings.policy]()
+        scheduler = Scheduler(policy, Random(), settings.max_hold, settings.max_queue)
         fleet = await enter(Fleet(settings, scheduler, session, redis))
-        admin = Admin(fleet, tally).app()
-        proxy = Proxy(fleet, Dispatcher(scheduler, session, tally), tally, settings.max_body_bytes)
+        tally = Tally()
+        dispatcher = Dispatcher(scheduler, Gate(scheduler, fleet.workers), session, tally)
+        proxy = Proxy(fleet, dispatcher, tally, settings.max_body_bytes)
+        admin = Admin(fleet, tally, reveal(settings.admin_token)).app()
         grace = settings.shutdown_timeout
         admin_url = await enter(
             _listen(admin, settings.admin_host, settings.admin_port, "admin-", 1)

@@ -3,6 +3,7 @@
 import difflib
 import logging
 from collections.abc import Mapping
+from ipaddress import ip_address
 from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
@@ -77,6 +78,9 @@ class Settings(BaseModel):
     policy: Literal["warmroute", "round-robin", "least-requests"] = "warmroute"
     worker_api_key: SecretStr | None = None
     max_body_bytes: Annotated[int, Field(gt=0)] = 32 * 1024 * 1024
+    admin_token: SecretStr | None = None
+    max_hold: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 60.0
+    max_queue: Annotated[int, Field(ge=0)] = 4096
     health_interval: Seconds = 1.0
     stall_timeout: Seconds = 60.0
     shutdown_timeout: Seconds = 30.0
@@ -106,7 +110,7 @@ def load_settings(
     if "workers" not in given:
         raise SettingsError("no workers: pass --worker URL for each vLLM server")
     try:
-        return Settings(**{name: value for name, (value, _) in given.items()})
+        settings = Settings(**{name: value for name, (value, _) in given.items()})
     except ValidationError as error:
         problems = []
         for problem in error.errors():
@@ -116,6 +120,23 @@ def load_settings(
                 reason = "not a setting" + _suggestion(name)
             problems.append(f"{given[name][1]}: {reason}")
         raise SettingsError("\n".join(problems)) from None
+    if not (is_loopback(settings.admin_host) or settings.admin_token):
+        raise SettingsError(
+            f"{given['admin_host'][1]}: the admin port can drain workers, so on this address it "
+            f"needs {ENV_PREFIX}ADMIN_TOKEN"
+        )
+    return settings
+
+
+def reveal(secret: SecretStr | None) -> str | None:
+    return secret.get_secret_value() if secret else None
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost"
 
 
 def _read_config(path: Path) -> dict[Any, Any]:

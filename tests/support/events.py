@@ -42,7 +42,7 @@ class Followed:
         self.index = Index()
         self.cache, self.host, self.pool = self.index.add_cache(), self.index.add_cache(), None
         self.cache.reset("model", block_size, capacity)
-        self.follower = Follower(self.cache)
+        self.follower = Follower(self.cache, self.host)
 
     def send(self, *events):
         self.follower.apply(batch(self.follower.next_sequence, *events))

@@ -1,27 +1,37 @@
 """The admin port's routes."""
 
+import asyncio
+import logging
+
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 
+from warmroute.admin.guard import guard
 from warmroute.admin.metrics import Metrics
 from warmroute.admin.state import describe_worker
 from warmroute.fleet.fleet import Fleet
 from warmroute.proxy.tally import Tally
 
+log = logging.getLogger(__name__)
+
+_DRAIN_POLL_SECONDS = 0.05
+
 
 class Admin:
-    def __init__(self, fleet: Fleet, tally: Tally) -> None:
+    def __init__(self, fleet: Fleet, tally: Tally, token: str | None) -> None:
+        self._token = token
         self._fleet = fleet
         self._tally = tally
         self._metrics = Metrics(fleet, tally)
 
     def app(self) -> web.Application:
-        app = web.Application()
+        app = web.Application(middlewares=[guard(self._token)])
         app.add_routes(
             [
                 web.get("/", self._index),
                 web.get("/metrics", self._scrape),
                 web.get("/api/workers", self._workers),
+                web.post("/api/workers/{name}/{action:drain|resume}", self._drain),
                 web.get("/api/tokenizers", self._tokenizers),
             ]
         )
@@ -38,6 +48,17 @@ class Admin:
     async def _workers(self, _: web.Request) -> web.Response:
         workers = [describe_worker(worker, self._tally) for worker in self._fleet.workers]
         return web.json_response({"workers": workers})
+
+    async def _drain(self, request: web.Request) -> web.Response:
+        name = request.match_info["name"]
+        worker = next((worker for worker in self._fleet.workers if worker.name == name), None)
+        if worker is None:
+            return web.json_response({"error": f"no worker is named {name}"}, status=404)
+        worker.draining = request.match_info["action"] == "drain"
+        log.info("%s is %s", name, "draining" if worker.draining else "back in rotation")
+        while "wait" in request.query and worker.draining and worker.in_flight:
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)
+        return web.json_response(describe_worker(worker, self._tally))
 
     async def _tokenizers(self, _: web.Request) -> web.Response:
         tokenizers = [

@@ -28,6 +28,8 @@ _COUNTERS = {
     "prompt_tokens": "Prompt tokens that the worker reported",
     "cached_tokens": "Prompt tokens that the worker read from its cache",
     "predicted_cached_tokens": "Prompt tokens that the router expected to be cached",
+    "loaded_tokens": "Cached tokens that came from host memory or the pool",
+    "declined_loads": "Requests told to recompute because the pool would have been slower",
     "predictions": "Requests for which the worker reported its cached tokens",
     "mispredictions": "Those of them for which the router had predicted another number",
 }
@@ -50,6 +52,7 @@ class Metrics:
         self._add("requests", "Attempts on a worker; 499 is a client that left", self._requests)
         self._add("refused_requests", "Requests that reached no worker", self._refused)
         self._add("retries", "Attempts after a failed one", lambda: [(tally.retries, {})])
+        self._add("held_requests", "Requests waiting in the router", self._held, gauge=True)
         self._add("kv_events", "Event batches, and faults in the event stream", self._events)
         self._add("tokenizations", "Where prompts' tokens came from, and checks", self._tokenized)
 
@@ -70,6 +73,9 @@ class Metrics:
             (describe_worker(worker, self._tally)[name], {"worker": worker.name})
             for worker in self._fleet.workers
         ]
+
+    def _held(self) -> Samples:
+        return [(self._fleet.scheduler.held, {})]
 
     def _up(self) -> Samples:
         return [(int(w.health is Health.UP), {"worker": w.name}) for w in self._fleet.workers]

@@ -19,6 +19,7 @@ def describe_worker(worker: Worker, tally: Tally) -> Body:
         "name": worker.name,
         "url": worker.client.url,
         "health": worker.health,
+        "draining": worker.draining,
         "problem": worker.problem,
         "models": list(worker.models.cards) if worker.models else [],
         "in_flight": worker.in_flight,
@@ -30,6 +31,22 @@ def describe_worker(worker: Worker, tally: Tally) -> Body:
         "capacity_tokens": load.capacity,
         "confirmed_blocks": cache.confirmed_blocks,
         "assumed_blocks": cache.assumed_blocks,
+        "host_blocks": worker.target.host.confirmed_blocks,
+        "pool": _describe_pool(worker),
         "events": dict(worker.follower.counts) if worker.follower else None,
         **asdict(tally.tokens[worker.name]),
+    }
+
+
+def _describe_pool(worker: Worker) -> Body | None:
+    if worker.metrics.pool_kind is None:
+        return None
+    pool, loads = worker.target.pool, worker.target.rates.loads
+    return {
+        "kind": worker.metrics.pool_kind,
+        "up": pool is not None,
+        "modelled_tokens": pool.tokens if pool else 0,
+        "capacity_tokens": pool.capacity_tokens if pool else 0,
+        "load_tokens_per_second": round(1 / loads.token_seconds) if loads.token_seconds else None,
+        "hit_share": round(loads.trust, 3),
     }

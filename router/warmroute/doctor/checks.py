@@ -48,6 +48,7 @@ class Finding:
 class Examination:
     def __init__(self, client: WorkerClient, sockets: EventSockets, tokenizer: str | None) -> None:
         self.models: Models | None = None
+        self.metrics = Metrics()
         self.fingerprint: Body | None = None
         self.sources: list[EventSource] = []
         self._client = client
@@ -60,7 +61,7 @@ class Examination:
             await client.check_health()
             self.models = models = await client.models()
             yield Finding(Verdict.OK, f"serves {', '.join(models.cards)} from {models.root}")
-            metrics = await client.metrics()
+            self.metrics = metrics = await client.metrics()
             self.fingerprint = await client.fingerprint()
             self.sources = await client.event_sources()
             yield _prefix_caching(metrics)
@@ -72,6 +73,7 @@ class Examination:
             yield _render(rendered)
             yield await self._tokens(models, rendered)
             yield await self._tools(models)
+            yield _pool(metrics)
         except WorkerError as error:
             yield Finding(Verdict.FAILED, str(error))
 
@@ -180,6 +182,14 @@ def _prefix_caching(metrics: Metrics) -> Finding:
         return Finding(Verdict.NOTE, "/metrics gives no cache size; is --disable-log-stats set?")
     size = f"{metrics.capacity_tokens:,} tokens in blocks of {metrics.block_size}"
     return Finding(Verdict.OK, f"the prefix cache holds {size}")
+
+
+def _pool(metrics: Metrics) -> Finding:
+    if metrics.pool_kind is None:
+        return Finding(Verdict.NOTE, "no shared pool, so a conversation that moves is recomputed")
+    if metrics.tiers.pool_id is None:
+        return Finding(Verdict.FAILED, "it cannot reach its pool's store")
+    return Finding(Verdict.OK, f"it shares KV through a {metrics.pool_kind} pool")
 
 
 def _render(rendered: Reply) -> Finding:

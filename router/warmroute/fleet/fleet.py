@@ -15,13 +15,13 @@ from warmroute.fleet.client import WorkerClient
 from warmroute.fleet.facts import Metrics, Models
 from warmroute.fleet.monitor import Monitor
 from warmroute.fleet.readers import Readers
-from warmroute.fleet.worker import Health, Worker
+from warmroute.fleet.worker import Worker, usable
 from warmroute.index.follower import Follower
 from warmroute.index.record import WorkerRecord
 from warmroute.index.sockets import EventSockets, EventSource
 from warmroute.index.subscriber import Subscriber
 from warmroute.scheduling.scheduler import Scheduler
-from warmroute.settings import Settings
+from warmroute.settings import Settings, reveal
 
 log = logging.getLogger(__name__)
 
@@ -35,7 +35,7 @@ class Fleet:
     def __init__(
         self, settings: Settings, scheduler: Scheduler, session: aiohttp.ClientSession, redis: Redis
     ) -> None:
-        key = settings.worker_api_key.get_secret_value() if settings.worker_api_key else None
+        key = reveal(settings.worker_api_key)
         self.workers: list[Worker] = []
         for number, url in enumerate(settings.workers):
             name = f"worker-{number}"
@@ -43,15 +43,14 @@ class Fleet:
             self.workers.append(Worker(name, client, scheduler.add_target(name)))
         self.readers = Readers(self.workers, settings.tokenizer)
         self._settings = settings
-        self._scheduler = scheduler
+        self.scheduler = scheduler
         self._redis = redis
         self._sockets = EventSockets()
         self._monitors: list[asyncio.Task[None]] = []
         self._feeds: dict[Worker, list[asyncio.Task[None]]] = {}
 
     async def __aenter__(self) -> Self:
-        interval, stall_timeout = self._settings.health_interval, self._settings.stall_timeout
-        monitors = [Monitor(w, self._attach, interval, stall_timeout) for w in self.workers]
+        monitors = [Monitor(w, self.scheduler, self._attach, self._settings) for w in self.workers]
         self._monitors = [asyncio.create_task(monitor.run()) for monitor in monitors]
         with suppress(TimeoutError):
             async with asyncio.timeout(_FIRST_LOOK_SECONDS):
@@ -69,7 +68,7 @@ class Fleet:
 
     @property
     def ready(self) -> bool:
-        return any(worker.health is not Health.DOWN for worker in self.workers)
+        return bool(usable(self.workers))
 
     def serving(self, model: str) -> list[Worker]:
         """Whatever their health, so that an outage is not mistaken for an unknown model."""
@@ -91,7 +90,7 @@ class Fleet:
             await worker.client.fingerprint(),
         )
         await _stop(self._feeds.pop(worker, []))
-        self._scheduler.reset_target(
+        self.scheduler.reset_target(
             worker.target,
             models.root,
             metrics.block_size,
@@ -113,7 +112,7 @@ class Fleet:
         await self.readers.loaded(worker.reader, _SETTLE_SECONDS)
 
     async def _follow(self, worker: Worker, source: EventSource, started: float | None) -> None:
-        worker.follower = Follower(worker.target.cache)
+        worker.follower = Follower(worker.target.cache, worker.target.host)
         record = WorkerRecord(self._redis, worker.client.url, started, worker.follower)
         await record.load()
         subscriber = Subscriber(worker.follower, self._sockets, source)

@@ -1,15 +1,21 @@
 """Watches one worker: health, restarts, and an engine that answers probes but takes no steps."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Awaitable, Callable
 
 from warmroute.fleet.client import WorkerError
 from warmroute.fleet.facts import Metrics, Models
 from warmroute.fleet.worker import Health, Worker
+from warmroute.scheduling.scheduler import Scheduler
+from warmroute.settings import Settings
+
+log = logging.getLogger(__name__)
 
 # /metrics is 80 KB that the worker has to format, so it is read on every third check.
 _CHECKS_PER_SURVEY = 3
+_DISTRUST = 0.35
 
 Attach = Callable[[Worker, Models, Metrics], Awaitable[None]]
 
@@ -18,16 +24,17 @@ class Monitor:
     """`attach` is called for each new engine found at the worker's address."""
 
     def __init__(
-        self, worker: Worker, attach: Attach, interval: float, stall_timeout: float
+        self, worker: Worker, scheduler: Scheduler, attach: Attach, settings: Settings
     ) -> None:
         self.looked = asyncio.Event()
         self._worker = worker
+        self._scheduler = scheduler
         self._attach = attach
-        self._interval = interval
-        self._stall_timeout = stall_timeout
-        self._metrics = Metrics()
+        self._interval = settings.health_interval
+        self._stall_timeout = settings.stall_timeout
         self._engine: tuple[str, float | None] | None = None
         self._stalled = False
+        self._distrusted = False
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -54,7 +61,7 @@ class Monitor:
 
     def _failed(self, error: WorkerError, failures: int) -> None:
         worker = self._worker
-        if error.refused and self._metrics.started is None:
+        if error.refused and worker.metrics.started is None:
             # With no start time to compare, a closed port is the only sign of a restart.
             self._engine = None
         if not error.timed_out or worker.health is Health.DOWN:
@@ -63,17 +70,29 @@ class Monitor:
             worker.set_health(Health.SLOW, str(error))
 
     async def _survey(self) -> None:
-        client = self._worker.client
-        models, self._metrics = await client.models(), await client.metrics()
-        if (engine := (models.root, self._metrics.started)) != self._engine:
-            await self._attach(self._worker, models, self._metrics)
+        worker = self._worker
+        models, metrics = await worker.client.models(), await worker.client.metrics()
+        if (engine := (models.root, metrics.started)) != self._engine:
+            await self._attach(worker, models, metrics)
             self._engine, self._stalled = engine, False
-        self._worker.models = models
+        worker.models, worker.metrics = models, metrics
+        self._scheduler.set_tiers(worker.target, metrics.tiers)
+        self._scheduler.observe_loads(
+            worker.target, metrics.pool_read_tokens, metrics.pool_read_seconds
+        )
+        distrusted = worker.target.rates.loads.trust < _DISTRUST
+        if distrusted and not self._distrusted:
+            log.warning(
+                "%s finds little in the pool of what was stored there. Do all workers share one "
+                "store, model and PYTHONHASHSEED, and is the store large enough?",
+                worker.name,
+            )
+        self._distrusted = distrusted
 
     def _progress(self) -> tuple[int, float, int]:
         worker = self._worker
         batches = worker.follower.counts["batches"] if worker.follower else 0
-        return worker.progress, self._metrics.progress, batches
+        return worker.progress, worker.metrics.progress, batches
 
     async def _watch_progress(self) -> None:
         """Half the stall timeout of silence earns a probe, which has the other half to answer."""

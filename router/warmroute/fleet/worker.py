@@ -2,12 +2,12 @@
 
 import asyncio
 import logging
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from enum import StrEnum
 
 from warmroute.fleet.client import WorkerClient
-from warmroute.fleet.facts import Models
+from warmroute.fleet.facts import Metrics, Models
 from warmroute.index.follower import Follower
 from warmroute.prompt.reader import PromptReader
 from warmroute.scheduling.target import Target
@@ -33,6 +33,9 @@ class Worker:
         self.models: Models | None = None
         self.reader: PromptReader | None = None
         self.follower: Follower | None = None
+        self.metrics = Metrics()
+        # Out of rotation at the operator's wish. Its requests run to their end.
+        self.draining = False
         # Counts chunks and answers, as evidence that the engine is running.
         self.progress = 0
         self.renders_after = 0.0
@@ -63,3 +66,9 @@ class Worker:
         for deadline in self._exchanges:
             if not deadline.expired():
                 deadline.reschedule(0)
+
+
+def usable(workers: Iterable[Worker]) -> list[Worker]:
+    serving = [worker for worker in workers if not worker.draining]
+    up = [worker for worker in serving if worker.health is Health.UP]
+    return up or [worker for worker in serving if worker.health is Health.SLOW]

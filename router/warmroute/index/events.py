@@ -20,6 +20,7 @@ class Event(msgspec.Struct, gc=False):
     parent_block_hash: _Hash | None = None
     token_ids: list[int] = []
     block_size: int = 0
+    # The engine's own cache is "GPU" on every backend, host memory "CPU", a pool "STORAGE".
     medium: str | None = None
     lora_name: str | None = None
     extra_keys: list[list[Any] | None] | None = None
@@ -35,11 +36,6 @@ class Event(msgspec.Struct, gc=False):
     @property
     def parent(self) -> int | None:
         return None if self.parent_block_hash is None else _number(self.parent_block_hash)
-
-    @property
-    def on_device(self) -> bool:
-        """In the engine's own cache, which vLLM calls GPU on every backend."""
-        return self.medium in ("GPU", None)
 
     @property
     def spells_prefix(self) -> bool:

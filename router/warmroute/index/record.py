@@ -18,7 +18,7 @@ from redis.asyncio import Redis
 from redis.exceptions import RedisError
 from xxhash import xxh3_64_hexdigest
 
-from warmroute.index.cache import Change
+from warmroute.index.cache import Change, WorkerCache
 from warmroute.index.follower import Follower, Position
 
 log = logging.getLogger(__name__)
@@ -54,7 +54,8 @@ class _Entry(msgspec.Struct, array_like=True):
     block_size: int
     group: int | None
     position: Position | None
-    changes: list[tuple[bytes, bytes]]
+    # Whether it is in host memory, the engine's hashes, and our keys (none for a removal).
+    changes: list[tuple[bool, bytes, bytes]]
 
 
 _decode = msgspec.msgpack.Decoder(_Entry).decode
@@ -92,8 +93,9 @@ class WorkerRecord:
         cache.block_size = last.block_size
         follower.group, follower.position = last.group, last.position
         for entry in entries:
-            for hashes, keys in entry.changes:
-                cache.apply(Change(array("Q", hashes), array("Q", keys)))
+            for on_host, hashes, keys in entry.changes:
+                tier = follower.host if on_host else cache
+                tier.apply(Change(array("Q", hashes), array("Q", keys)))
 
     async def keep(self) -> None:
         """Write changes until cancelled, then hand the lease back."""
@@ -130,7 +132,8 @@ class WorkerRecord:
             if await self._redis.get(self._lease) not in (None, self._router.encode()):
                 return
         if follower.journal is None or self._room <= 0:
-            length, entry = 0, self._entry([follower.cache.snapshot()])
+            tiers = follower.cache, follower.host
+            length, entry = 0, self._entry([(tier, tier.snapshot()) for tier in tiers])
             self._room = max(len(entry), _MIN_CHANGE_BYTES)
         else:
             entry = b"" if unchanged else self._entry(follower.journal)
@@ -143,9 +146,12 @@ class WorkerRecord:
         else:
             self._renew_at = now
 
-    def _entry(self, changes: Iterable[Change]) -> bytes:
+    def _entry(self, changes: Iterable[tuple[WorkerCache, Change]]) -> bytes:
         follower, cache = self._follower, self._follower.cache
-        packed = [(array("Q", c.hashes).tobytes(), array("Q", c.keys).tobytes()) for c in changes]
+        packed = [
+            (tier is follower.host, array("Q", hashes).tobytes(), array("Q", keys).tobytes())
+            for tier, (hashes, keys) in changes
+        ]
         return msgspec.msgpack.encode(
             _Entry(
                 cache.model,

@@ -8,6 +8,7 @@ from array import array
 from collections.abc import Iterable
 
 import msgspec
+import numpy as np
 from xxhash import xxh3_64_intdigest
 
 TOKEN_BYTES = 4
@@ -15,6 +16,13 @@ TOKEN_BYTES = 4
 
 def pack_tokens(token_ids: Iterable[int]) -> bytes:
     return array("I", token_ids).tobytes()
+
+
+def shared_tokens(first: bytes, second: bytes) -> int:
+    """The length of the common prefix of two packed prompts."""
+    count = min(len(first), len(second)) // TOKEN_BYTES
+    differs = np.frombuffer(first, np.uint32, count) != np.frombuffer(second, np.uint32, count)
+    return int(differs.argmax()) if differs.any() else count
 
 
 def root_key(model: str, adapter: str | None = None, salt: str | None = None) -> int:

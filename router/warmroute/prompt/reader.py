@@ -13,6 +13,7 @@ from warmroute.prompt import completions
 from warmroute.prompt.encoder import Encoder
 from warmroute.prompt.errors import TokenizerError, Unsupported
 from warmroute.prompt.estimate import estimate
+from warmroute.prompt.keys import shared_tokens
 from warmroute.prompt.prompt import Prompt
 from warmroute.prompt.remote import LARGE_BODY_BYTES, Backoff, Clock, RemoteRenderer, Render, Tasks
 from warmroute.prompt.segments import Split
@@ -107,7 +108,7 @@ class PromptReader:
 
     async def read(self, api: Api, body: Body, raw: bytes) -> Prompt:
         """`raw` is the request as it arrived, and `body` the same parsed. Never raises."""
-        large = len(raw) > LARGE_BODY_BYTES or len(turns(body)) > self._inline_messages
+        large = self._is_large(body, raw)
         if not (api is Api.COMPLETIONS and completions.is_batch(body)):
             shape, local = await self._local(api, body, large)
             if shape and local and not self._trust[shape].agreements_owed:
@@ -123,8 +124,19 @@ class PromptReader:
         self.counts["estimate"] += 1
         return await asyncio.to_thread(estimate, body) if large else estimate(body)
 
+    async def prefix_tokens(self, api: Api, head: Body, prompt: Prompt, raw: bytes) -> int:
+        """How many of the prompt's tokens come from `head`, a request cut short."""
+        large = self._is_large(head, raw)
+        _, local = await self._local(api, head, large) if prompt.exact else (None, None)
+        if local is None:
+            return min(estimate(head).token_count, prompt.token_count)
+        return shared_tokens(local.packed, prompt.packed)
+
     async def close(self) -> None:
         await self._tasks.close()
+
+    def _is_large(self, body: Body, raw: bytes) -> bool:
+        return len(raw) > LARGE_BODY_BYTES or len(turns(body)) > self._inline_messages
 
     async def _local(self, api: Api, body: Body, large: bool) -> tuple[Shape | None, Prompt | None]:
         """The local tokens, if there are any, and their shape unless they came as token ids."""

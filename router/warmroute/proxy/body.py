@@ -30,6 +30,8 @@ _OPTIONAL: dict[str, tuple[type, ...]] = {
     "tools": (list,),
     "chat_template_kwargs": (dict,),
     "previous_response_id": (str,),
+    "prompt_cache_key": (str,),
+    "kv_transfer_params": (dict,),
     "vllm_xargs": (dict,),
 }
 _PROMPT: dict[Api, tuple[str, tuple[type, ...]]] = {
@@ -43,7 +45,7 @@ _CONTENT = (str, list, NoneType)
 _split_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
-def parse_body(raw: bytes, api: Api | None) -> Body:
+def parse_body(raw: bytes) -> Body:
     too_deep = f"the body is nested more than {MAX_DEPTH} levels deep"
     try:
         body = msgspec.json.decode(raw)
@@ -67,20 +69,18 @@ def parse_body(raw: bytes, api: Api | None) -> Body:
     if (body.get("vllm_xargs") or {}).get("kv_cache_report_mode") == "full":
         reason = "kv_cache_report_mode is not allowed: it would corrupt the router's cache index"
         raise ApiError(400, reason, "vllm_xargs")
-    if api:
-        _check_prompt(body, api)
     return body
 
 
-def with_fields(raw: bytes, body: Body, fields: Mapping[str, Any]) -> bytes:
-    """`raw`, which parsed as the non-empty `body`, with these top-level fields set."""
-    if body.keys().isdisjoint(fields):
+def with_fields(raw: bytes, names: frozenset[str], fields: Mapping[str, Any]) -> bytes:
+    """`raw`, a JSON object with at least one of `names`, with these top-level fields set."""
+    if names.isdisjoint(fields):
         end = raw.rindex(b"}")
         return b"".join((memoryview(raw)[:end], b",", msgspec.json.encode(fields)[1:]))
     return msgspec.json.encode({**_split_fields(raw), **fields})
 
 
-def _check_prompt(body: Body, api: Api) -> None:
+def check_prompt(body: Body, api: Api) -> None:
     name, kinds = _PROMPT[api]
     if (prompt := body.get(name)) is None:
         if api is Api.COMPLETIONS and "prompt_embeds" in body:

@@ -10,9 +10,11 @@ import aiohttp
 from aiohttp import web
 
 from warmroute.api import Api
-from warmroute.fleet.worker import Health, Worker
+from warmroute.fleet.worker import Health, Worker, usable
+from warmroute.proxy.call import Call
 from warmroute.proxy.errors import ApiError
-from warmroute.proxy.relay import Call, NoAnswer, Relay
+from warmroute.proxy.gate import NO_WORKER, Gate
+from warmroute.proxy.relay import NoAnswer, Relay
 from warmroute.proxy.tally import Tally
 from warmroute.scheduling.policies import lowest
 from warmroute.scheduling.request import Job, Ticket
@@ -25,15 +27,12 @@ _MAX_FAILURES = 3
 _REMEMBERED_RESPONSES = 200_000
 
 
-def usable(workers: Sequence[Worker]) -> list[Worker]:
-    return [w for w in workers if w.health is Health.UP] or [
-        w for w in workers if w.health is Health.SLOW
-    ]
-
-
 class Dispatcher:
-    def __init__(self, scheduler: Scheduler, session: aiohttp.ClientSession, tally: Tally) -> None:
+    def __init__(
+        self, scheduler: Scheduler, gate: Gate, session: aiohttp.ClientSession, tally: Tally
+    ) -> None:
         self._scheduler = scheduler
+        self._gate = gate
         self._session = session
         self._tally = tally
         self._rng = Random()
@@ -47,12 +46,17 @@ class Dispatcher:
         self, call: Call, job: Job | None, workers: Sequence[Worker]
     ) -> web.StreamResponse:
         """Without a job, the call goes to the worker with the fewest requests."""
+        arrived = time.monotonic()
         untried = list(workers)
         failure: NoAnswer | None = None
         failures = 0
         while failures < _MAX_FAILURES and (candidates := usable(untried)):
             self._tally.retries += failure is not None
-            worker, ticket = self._choose(job, candidates)
+            ticket = await self._gate.enter(job, untried, arrived) if job else None
+            if ticket:
+                worker = next(worker for worker in untried if worker.target is ticket.target)
+            else:
+                worker = candidates[lowest([w.in_flight for w in candidates], self._rng)]
             try:
                 return await self._attempt(call, worker, ticket)
             except NoAnswer as error:
@@ -64,16 +68,8 @@ class Dispatcher:
             if len(candidates) > 1 or failures > 1 or not failure.connection_lost:
                 untried.remove(worker)
         if failure is None:
-            raise ApiError(503, "no worker for this request is up")
+            raise ApiError(503, NO_WORKER)
         return failure.response
-
-    def _choose(self, job: Job | None, workers: list[Worker]) -> tuple[Worker, Ticket | None]:
-        if job is None:
-            return workers[lowest([worker.in_flight for worker in workers], self._rng)], None
-        targets = [worker.target for worker in workers]
-        ticket = self._scheduler.submit(job, targets, time.monotonic()).ticket
-        assert ticket
-        return workers[targets.index(ticket.target)], ticket
 
     async def _attempt(
         self, call: Call, worker: Worker, ticket: Ticket | None
@@ -81,18 +77,22 @@ class Dispatcher:
         def first_token() -> None:
             if ticket and ticket.job.streamed:
                 self._scheduler.first_token(ticket, time.monotonic())
+                self._gate.admit()
 
         relay = Relay(call, worker, first_token)
-        if ticket:
-            relay.headers["x-warmroute-prompt-tokens"] = str(ticket.job.prompt.token_count)
-            relay.headers["x-warmroute-predicted-cached-tokens"] = str(ticket.cached_tokens)
         try:
-            return await relay.run(self._session)
+            if ticket:
+                relay.headers["x-warmroute-prompt-tokens"] = str(ticket.job.prompt.token_count)
+                relay.headers["x-warmroute-predicted-cached-tokens"] = str(ticket.cached_tokens)
+                if call.on_placed:
+                    call.on_placed(worker, ticket)
+            return await relay.run(self._session, call.body_for(worker, ticket))
         finally:
             answer = relay.answer
             if ticket:
                 self._scheduler.release(ticket, relay.status == 200, answer.usage, time.monotonic())
-            self._tally.record(worker.name, call.request.path, relay.status, ticket, answer.usage)
+                self._gate.admit()
+            self._tally.record(worker.name, call.path, relay.status, ticket, answer.usage)
             if call.api is Api.RESPONSES and answer.id:
                 self._responses[answer.id] = worker
                 if len(self._responses) > _REMEMBERED_RESPONSES:

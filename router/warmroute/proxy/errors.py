@@ -33,7 +33,7 @@ class ApiError(Exception):
             status=self.status,
             body=msgspec.json.encode(self.body(_is_anthropic(path))),
             content_type="application/json",
-            headers={"Retry-After": "1"} if self.status == 503 else None,
+            headers={"Retry-After": "1"} if self.status in (429, 503) else None,
         )
 
     def event(self, api: Api) -> bytes:

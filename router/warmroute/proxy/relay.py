@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass
 
 import aiohttp
 from aiohttp import web
@@ -12,19 +11,9 @@ from yarl import URL
 from warmroute.api import Api
 from warmroute.fleet.worker import Health, Worker
 from warmroute.proxy.answer import Answer
+from warmroute.proxy.call import Call
 from warmroute.proxy.errors import ApiError, in_api_shape
 from warmroute.proxy.headers import passed_on
-
-
-@dataclass(slots=True)
-class Call:
-    """A checked request, ready for any worker. `api` is None for those routed by load alone."""
-
-    request: web.Request
-    api: Api | None
-    body: bytes
-    headers: CIMultiDict[str]
-    hide_usage: bool = False
 
 
 class NoAnswer(Exception):
@@ -56,16 +45,16 @@ class Relay:
         # Clients hang up on the last event, without waiting for the stream to close.
         return 200 if self.answer.complete else self._status
 
-    async def run(self, session: aiohttp.ClientSession) -> web.StreamResponse:
+    async def run(self, session: aiohttp.ClientSession, body: bytes) -> web.StreamResponse:
         """Leaving early, as when the client does, closes the connection and so aborts the work."""
         call, worker = self._call, self._worker
         query = call.request.rel_url.raw_query_string
-        url = URL(f"{worker.client.url}{call.request.path}{query and '?'}{query}", encoded=True)
+        url = URL(f"{worker.client.url}{call.path}{query and '?'}{query}", encoded=True)
         try:
             async with (
                 worker.exchange(),
                 session.post(
-                    url, data=call.body, headers=call.headers, allow_redirects=False
+                    url, data=body, headers=call.headers, allow_redirects=False
                 ) as upstream,
             ):
                 if upstream.status == 200 and upstream.content_type == "text/event-stream":
@@ -89,7 +78,7 @@ class Relay:
             self._worker.progress += self._call.api is not None
             self.answer.read_whole(body)
         else:
-            body = in_api_shape(self._call.request.path, status, body)
+            body = in_api_shape(self._call.path, status, body)
             headers["Content-Type"] = "application/json"
         response = web.Response(status=status, body=body, headers=headers)
         if status in (429, 500, 502, 503, 504):
@@ -123,7 +112,7 @@ class Relay:
     async def _fail(self, error: ApiError) -> web.StreamResponse:
         self._status = error.status
         if self._stream is None:
-            response = error.response(self._call.request.path)
+            response = error.response(self._call.path)
             response.headers.update(self.headers)
             raise NoAnswer(response, connection_lost=error.status == 502)
         if not self.answer.complete:

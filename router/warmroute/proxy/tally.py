@@ -11,6 +11,9 @@ class TokenTally:
     prompt_tokens: int = 0
     cached_tokens: int = 0
     predicted_cached_tokens: int = 0
+    # Of the cached tokens, those beyond what the GPU was known to hold.
+    loaded_tokens: int = 0
+    declined_loads: int = 0
     # Requests whose worker reported its cached tokens, and those that we had predicted wrongly.
     predictions: int = 0
     mispredictions: int = 0
@@ -31,7 +34,10 @@ class Tally:
             tokens = self.tokens[worker]
             tokens.prompt_tokens += usage.prompt_tokens
             tokens.predicted_cached_tokens += ticket.cached_tokens
+            tokens.declined_loads += ticket.plan.declines_pool
             if usage.cached_tokens is not None:
                 tokens.cached_tokens += usage.cached_tokens
+                if ticket.target.pool or ticket.target.host.confirmed_blocks:
+                    tokens.loaded_tokens += max(usage.cached_tokens - ticket.match.cached_tokens, 0)
                 tokens.predictions += 1
                 tokens.mispredictions += usage.cached_tokens != ticket.cached_tokens

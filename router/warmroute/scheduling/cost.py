@@ -56,9 +56,10 @@ class TimeCost(Policy):
 
 
 def _warm_home(choice: Choice) -> Load | None:
-    """Where the conversation's last turn ran, unless another worker now holds more of it."""
+    """Where its last turn ran or its hint points, unless another worker holds more of it."""
+    home = choice.conversation.home or (choice.hinted.load if choice.hinted else None)
     for target, match in zip(choice.targets, choice.matches, strict=True):
-        if target.load is choice.conversation.home:
+        if target.load is home:
             warmest = max([other.cached_tokens for other in choice.matches])
             return target.load if match.cached_tokens == warmest else None
     return None

@@ -17,6 +17,8 @@ class Choice:
 
     tokens: int
     conversation: Conversation
+    # Where the last job with the same placement hint went.
+    hinted: Target | None
     return_rate: float
     targets: Sequence[Target]
     matches: Sequence[Match]

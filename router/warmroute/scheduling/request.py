@@ -22,6 +22,8 @@ class Job:
     # Equal for all turns of a conversation, and 0 if unknown. Only ever a hint.
     opening: int = 0
     streamed: bool = True
+    # Jobs with one hint prefer one worker, other things being about equal. 0 is no hint.
+    hint: int = 0
 
 
 class Usage(NamedTuple):

@@ -1,7 +1,7 @@
 """Admits and places requests, and keeps the books. The server and the simulator both run this."""
 
 import math
-from collections import defaultdict
+from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
 from random import Random
 
@@ -26,6 +26,7 @@ POLICIES: dict[str, Callable[[], Policy]] = {
 TICK_SECONDS = 0.1
 _TRIAL_SECONDS = 30.0
 _LOOKAHEAD = 4
+_MAX_HINTS = 100_000
 
 
 class QueueFull(Exception):
@@ -42,6 +43,7 @@ class Scheduler:
         self._max_hold = max_hold
         self._max_queue = max_queue
         self._held: dict[Request, None] = {}
+        self._hinted: OrderedDict[int, Target] = OrderedDict()
         self._rates: defaultdict[str, ModelRates] = defaultdict(ModelRates)
         self._conversations: defaultdict[str, Conversations] = defaultdict(Conversations)
         self._pools: defaultdict[int, PoolHints] = defaultdict(PoolHints)
@@ -75,12 +77,15 @@ class Scheduler:
         """The worker's totals of tokens read from the pool, and of the time that took."""
         target.rates.loads.observe_totals(tokens, seconds)
 
-    def submit(self, job: Job, targets: Sequence[Target], now: float) -> Request:
+    def submit(
+        self, job: Job, targets: Sequence[Target], now: float, arrived: float | None = None
+    ) -> Request:
+        """`arrived` is for a retry, whose earlier wait counts towards `max_hold`."""
         matches = self._lookup(job, targets, now)
         conversations = self._conversations[job.model]
         block_size = targets[0].cache.block_size
         conversation = conversations.wake(matches[0].keys, block_size, job.opening, now)
-        request = Request(job, targets, conversation, now, matches, now)
+        request = Request(job, targets, conversation, arrived or now, matches, now)
         if not self._try_place(request, now):
             if len(self._held) >= self._max_queue:
                 conversations.end(conversation)
@@ -100,6 +105,11 @@ class Scheduler:
         for request in admitted:
             del self._held[request]
         return admitted
+
+    def retarget(self, request: Request, targets: Sequence[Target], now: float) -> None:
+        """Other workers are now open to a held request."""
+        request.targets = targets
+        request.matches, request.matched_at = self._lookup(request.job, targets, now), now
 
     def withdraw(self, request: Request) -> None:
         """A held request is no longer wanted."""
@@ -138,7 +148,14 @@ class Scheduler:
         plans = [plan(tokens, m, t, now) for m, t in zip(request.matches, targets, strict=True)]
         returning = self._conversations[job.model].return_rate
         choice = Choice(
-            tokens, request.conversation, returning, targets, request.matches, plans, now
+            tokens,
+            request.conversation,
+            self._hinted.get(job.hint),
+            returning,
+            targets,
+            request.matches,
+            plans,
+            now,
         )
         overdue = now - request.arrived >= self._max_hold - TICK_SECONDS
         admits = None if overdue else self._policy.admits(choice)
@@ -176,6 +193,11 @@ class Scheduler:
             ):
                 rates.loads.tried_at = now
                 limit += TRIAL_TOKENS
+        if job.hint:
+            self._hinted[job.hint] = target
+            self._hinted.move_to_end(job.hint)
+            if len(self._hinted) > _MAX_HINTS:
+                self._hinted.popitem(last=False)
         claim = target.cache.claim(match.keys, match.blocks)
         return Ticket(
             job,

@@ -1,0 +1,109 @@
+"""The cache marks of Anthropic's and OpenAI's APIs: which prefixes to keep, and for how long."""
+
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from warmroute.api import Api, Body
+
+DEFAULT_SECONDS = 30 * 60
+MAX_SECONDS = 24 * 3600
+_UNITS = {"s": 1, "m": 60, "h": 3600}
+_MARKS = ("cache_control", "prompt_cache_breakpoint")
+# Ends a request that is cut off inside its system prompt or tools; templates want a user turn.
+_ANY_TURN = [{"role": "user", "content": "\0"}]
+
+
+class BadLifetime(ValueError):
+    pass
+
+
+class Breakpoint(NamedTuple):
+    # The request cut off after the mark, or None if the mark covers the whole prompt.
+    head: Body | None
+    seconds: int
+
+
+def may_have_marks(raw: bytes) -> bool:
+    return b"cache_control" in raw or b"prompt_cache_" in raw
+
+
+def breakpoints(api: Api, body: Body) -> list[Breakpoint]:
+    """Latest first. Keeping a prefix keeps all before it, so only longer lifetimes follow."""
+    options = body.get("prompt_cache_options")
+    usual = _lifetime(options, "prompt_cache_options", DEFAULT_SECONDS)
+    whole = 0
+    if isinstance(options, dict) and options.get("mode") != "explicit":
+        whole = usual
+    if isinstance(automatic := body.get("cache_control"), dict):
+        whole = max(whole, _lifetime(automatic, "cache_control", usual))
+    if (retention := body.get("prompt_cache_retention")) in ("in_memory", "in-memory"):
+        whole = max(whole, usual)
+    elif retention is not None:
+        whole = max(whole, _seconds(retention, "prompt_cache_retention"))
+
+    found = [Breakpoint(None, whole)] if whole else []
+    for name, at, part, holder in _markable(api, body):
+        for mark in _MARKS:
+            if isinstance(holder.get(mark), dict):
+                seconds = _lifetime(holder[mark], mark, usual)
+                if not found or seconds > found[-1].seconds:
+                    found.append(Breakpoint(_cut(api, body, name, at, part), seconds))
+    return found
+
+
+def _history(api: Api) -> str:
+    return "input" if api is Api.RESPONSES else "messages"
+
+
+def _parts_name(item: Body) -> str:
+    return "output" if "output" in item else "content"
+
+
+def _markable(api: Api, body: Body) -> Iterator[tuple[str, int, int | None, Body]]:
+    """From the end of the prompt: each field, place in it, content part, and the object there."""
+    for name in (_history(api), "system", "tools"):
+        for at, item in _objects_backwards(body.get(name)):
+            yield name, at, None, item
+            for part, content in _objects_backwards(item.get(_parts_name(item))):
+                yield name, at, part, content
+
+
+def _objects_backwards(items: Any) -> Iterator[tuple[int, Body]]:
+    for at in range(len(items) - 1, -1, -1) if isinstance(items, list) else ():
+        if isinstance(items[at], dict):
+            yield at, items[at]
+
+
+def _cut(api: Api, body: Body, name: str, at: int, part: int | None) -> Body | None:
+    items = body[name][: at + 1]
+    if part is not None:
+        parts = _parts_name(items[at])
+        items[at] = items[at] | {parts: items[at][parts][: part + 1]}
+    if name != _history(api):
+        # The templates' order of system prompt and tools varies, so all that leads is kept.
+        history = body.get(_history(api))
+        lead = [
+            turn
+            for turn in (history[:1] if isinstance(history, list) else ())
+            if isinstance(turn, dict) and turn.get("role") in ("system", "developer")
+        ]
+        return body | {name: items, _history(api): lead + _ANY_TURN}
+    if len(items) == len(body[name]) and items[at] == body[name][at]:
+        return None
+    if items[at].get("role") in ("system", "developer"):
+        items += _ANY_TURN
+    return body | {name: items}
+
+
+def _lifetime(mark: Any, name: str, usual: int) -> int:
+    ttl = mark.get("ttl") if isinstance(mark, dict) else None
+    return usual if ttl is None else _seconds(ttl, f"{name}.ttl")
+
+
+def _seconds(ttl: Any, name: str) -> int:
+    match = re.fullmatch(r"([0-9]{1,6})([smh])", ttl) if isinstance(ttl, str) else None
+    seconds = int(match[1]) * _UNITS[match[2]] if match else 0
+    if not 0 < seconds <= MAX_SECONDS:
+        raise BadLifetime(f'`{name}` must be a time like "5m" or "1h", of at most 24 hours')
+    return seconds

@@ -1,0 +1,41 @@
+"""A checked request, ready for any worker."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from aiohttp import web
+from multidict import CIMultiDict
+
+from warmroute.api import Api, Body
+from warmroute.fleet.worker import Worker
+from warmroute.proxy.body import with_fields
+from warmroute.scheduling.request import Ticket
+
+
+@dataclass(slots=True)
+class Call:
+    request: web.Request
+    # None for calls that are routed by load alone.
+    api: Api | None
+    path: str
+    headers: CIMultiDict[str]
+    raw: bytes
+    # The body's top-level names. Its parsed form is not kept, since a stream can last minutes.
+    names: frozenset[str]
+    # The client's own `kv_transfer_params`, to which ours are added.
+    transfer: Body
+    # Top-level fields that the router sets.
+    fields: Body = field(default_factory=dict)
+    hide_usage: bool = False
+    # Prefixes for the pool to keep, as (tokens, seconds).
+    retain: list[tuple[int, int]] = field(default_factory=list)
+    on_placed: Callable[[Worker, Ticket], None] | None = None
+
+    def body_for(self, worker: Worker, ticket: Ticket | None) -> bytes:
+        ours: Body = {}
+        if ticket and ticket.max_load_tokens is not None:
+            ours["max_load_tokens"] = ticket.max_load_tokens
+        if self.retain and worker.metrics.pool_kind == "warmroute":
+            ours["warmroute_retain"] = self.retain
+        fields = self.fields | {"kv_transfer_params": ours | self.transfer} if ours else self.fields
+        return with_fields(self.raw, self.names, fields) if fields else self.raw

@@ -1,0 +1,83 @@
+"""Where a request waits while the scheduler holds it."""
+
+import asyncio
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from warmroute.fleet.worker import Worker, usable
+from warmroute.proxy.errors import ApiError
+from warmroute.scheduling.request import Job, Request, Ticket
+from warmroute.scheduling.scheduler import TICK_SECONDS, QueueFull, Scheduler
+
+NO_WORKER = "no worker for this request is up"
+
+
+@dataclass(slots=True)
+class _Waiter:
+    workers: Sequence[Worker]
+    done: asyncio.Event
+
+
+class Gate:
+    def __init__(self, scheduler: Scheduler, fleet: Sequence[Worker]) -> None:
+        self._scheduler = scheduler
+        self._fleet = fleet
+        self._states: list[object] = []
+        self._waiters: dict[Request, _Waiter] = {}
+        self._tick: asyncio.TimerHandle | None = None
+
+    async def enter(self, job: Job, workers: Sequence[Worker], arrived: float) -> Ticket:
+        """A ticket for one of the workers, of which at least one must be usable now."""
+        targets = [worker.target for worker in usable(workers)]
+        try:
+            request = self._scheduler.submit(job, targets, time.monotonic(), arrived)
+        except QueueFull:
+            raise ApiError(
+                429, "the workers are saturated and the queue is full (max_queue)"
+            ) from None
+        if request.ticket is None:
+            await self._wait(request, workers)
+        if request.ticket is None:
+            raise ApiError(503, NO_WORKER)
+        return request.ticket
+
+    def admit(self) -> None:
+        """Call whenever a worker may have gained room."""
+        if not self._waiters:
+            return
+        now = time.monotonic()
+        if (states := [(w.health, w.draining) for w in self._fleet]) != self._states:
+            self._states = list(states)
+            self._retarget(now)
+        for request in self._scheduler.admit(now):
+            self._waiters.pop(request).done.set()
+
+    async def _wait(self, request: Request, workers: Sequence[Worker]) -> None:
+        if not self._waiters:
+            self._states = []
+        self._waiters[request] = waiter = _Waiter(workers, asyncio.Event())
+        if self._tick is None:
+            self._on_tick()
+        try:
+            await waiter.done.wait()
+        except asyncio.CancelledError:
+            if self._waiters.pop(request, None):
+                self._scheduler.withdraw(request)
+            elif request.ticket:
+                self._scheduler.release(request.ticket, False, None, time.monotonic())
+            raise
+
+    def _on_tick(self) -> None:
+        loop = asyncio.get_running_loop()
+        self._tick = loop.call_later(TICK_SECONDS, self._on_tick) if self._waiters else None
+        self.admit()
+
+    def _retarget(self, now: float) -> None:
+        for request, waiter in list(self._waiters.items()):
+            targets = [worker.target for worker in usable(waiter.workers)]
+            if not targets:
+                self._scheduler.withdraw(request)
+                self._waiters.pop(request).done.set()
+            elif targets != request.targets:
+                self._scheduler.retarget(request, targets, now)

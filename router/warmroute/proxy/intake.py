@@ -1,0 +1,114 @@
+"""From an HTTP request to a call, the job that it is for the scheduler, and its workers."""
+
+import codecs
+from collections.abc import Sequence
+
+from aiohttp import web
+from aiohttp.http_exceptions import HttpProcessingError
+from xxhash import xxh3_64_intdigest
+
+from warmroute.api import Api, Body
+from warmroute.fleet.fleet import Fleet
+from warmroute.fleet.worker import Worker, usable
+from warmroute.prompt.breakpoints import BadLifetime, breakpoints, may_have_marks
+from warmroute.prompt.opening import opening
+from warmroute.prompt.prompt import Prompt
+from warmroute.prompt.reader import PromptReader
+from warmroute.proxy import headers
+from warmroute.proxy.call import Call
+from warmroute.proxy.errors import ApiError
+from warmroute.scheduling.request import Job
+
+# As on the hosted APIs, a mark on a shorter prefix does nothing.
+_MIN_RETAINED_TOKENS = 1024
+_MAX_BREAKPOINTS = 4
+
+
+class Intake:
+    def __init__(self, fleet: Fleet, max_body: int) -> None:
+        self.max_body = max_body
+        self._fleet = fleet
+
+    async def read(self, request: web.Request) -> bytes:
+        too_large = f"the body is larger than the limit of {self.max_body} bytes (max_body_bytes)"
+        if (request.content_length or 0) > self.max_body:
+            raise ApiError(413, too_large)
+        try:
+            return (await request.read()).removeprefix(codecs.BOM_UTF8)
+        except web.HTTPRequestEntityTooLarge:
+            raise ApiError(413, too_large) from None
+        except (web.RequestPayloadError, HttpProcessingError) as error:
+            raise ApiError(400, f"the body could not be read: {error}") from None
+
+    def workers_for(self, body: Body) -> Sequence[Worker]:
+        fleet = self._fleet
+        model = body.get("model")
+        if not model:
+            # As on vLLM itself, the model may be left out where there is only one.
+            defaults = {worker.models.default for worker in fleet.workers if worker.models}
+            if len(defaults) > 1:
+                raise ApiError(400, "`model` is required, since several are served", "model")
+            model = min(defaults, default="")
+        if workers := fleet.serving(model):
+            return workers
+        if not (served := fleet.cards()):
+            raise ApiError(503, "no worker is up")
+        message = f"The model `{model[:200]}` does not exist. Served: {', '.join(served)}."
+        raise ApiError(404, message, "model")
+
+    async def job(self, call: Call, body: Body, workers: Sequence[Worker]) -> Job:
+        """Also notes in the call what the worker will be asked for on the router's behalf."""
+        api, first = call.api, (usable(workers) or workers)[0]
+        assert api and first.reader and first.models
+        prompt = await first.reader.read(api, body, call.raw)
+        pooled = any(worker.metrics.pool_kind == "warmroute" for worker in workers)
+        if pooled and may_have_marks(call.raw):
+            call.retain = await _retained(first.reader, api, body, call.raw, prompt)
+        streamed = bool(body.get("stream"))
+        options = body.get("stream_options") or {}
+        if streamed and api in (Api.CHAT, Api.COMPLETIONS) and not options.get("include_usage"):
+            # Rates are learned from usage, which these two APIs stream only on request.
+            call.fields["stream_options"] = wanted = {**options, "include_usage": True}
+            # vLLM ignores this option without `include_usage`, and must go on ignoring it.
+            wanted.pop("continuous_usage_stats", None)
+            call.hide_usage = True
+        model, hint = body.get("model"), body.get("prompt_cache_key")
+        return Job(
+            model=first.models.root,
+            prompt=prompt,
+            adapter=model if model in first.models.adapters else None,
+            salt=body.get("cache_salt"),
+            opening=opening(api, body) ^ headers.session_hint(call.request.headers),
+            streamed=streamed,
+            hint=xxh3_64_intdigest(hint.encode()) if hint else 0,
+        )
+
+
+def new_call(request: web.Request, api: Api | None, raw: bytes, body: Body) -> Call:
+    return Call(
+        request=request,
+        api=api,
+        path=api.path if api else request.path,
+        headers=headers.for_worker(request.headers, headers.request_id(request.headers)),
+        raw=raw,
+        names=frozenset(body),
+        transfer=body.get("kv_transfer_params") or {},
+    )
+
+
+async def _retained(
+    reader: PromptReader, api: Api, body: Body, raw: bytes, prompt: Prompt
+) -> list[tuple[int, int]]:
+    try:
+        marks = breakpoints(api, body)
+    except BadLifetime as error:
+        raise ApiError(400, str(error)) from None
+    retain = []
+    # Each costs a render, so their number has the limit that the hosted APIs set.
+    if len(marks) > _MAX_BREAKPOINTS:
+        raise ApiError(400, f"cache marks may have at most {_MAX_BREAKPOINTS} different lifetimes")
+    for head, seconds in marks:
+        tokens = await reader.prefix_tokens(api, head, prompt, raw) if head else prompt.token_count
+        if tokens >= _MIN_RETAINED_TOKENS:
+            retain.append((tokens, seconds))
+    return retain
