@@ -1,5 +1,6 @@
 """A checked request, ready for any worker."""
 
+import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
@@ -24,6 +25,7 @@ class Call:
     names: frozenset[str]
     # The client's own `kv_transfer_params`, to which ours are added.
     transfer: Body
+    arrived: float = field(default_factory=time.monotonic)
     # Top-level fields that the router sets.
     fields: Body = field(default_factory=dict)
     hide_usage: bool = False

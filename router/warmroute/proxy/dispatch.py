@@ -13,6 +13,7 @@ from warmroute.api import Api
 from warmroute.fleet.worker import Health, Worker, usable
 from warmroute.proxy.call import Call
 from warmroute.proxy.errors import ApiError
+from warmroute.proxy.finished import Finished, Observer
 from warmroute.proxy.gate import NO_WORKER, Gate
 from warmroute.proxy.relay import NoAnswer, Relay
 from warmroute.proxy.tally import Tally
@@ -31,6 +32,7 @@ class Dispatcher:
     def __init__(
         self, scheduler: Scheduler, gate: Gate, session: aiohttp.ClientSession, tally: Tally
     ) -> None:
+        self.observers: list[Observer] = []
         self._scheduler = scheduler
         self._gate = gate
         self._session = session
@@ -46,13 +48,12 @@ class Dispatcher:
         self, call: Call, job: Job | None, workers: Sequence[Worker]
     ) -> web.StreamResponse:
         """Without a job, the call goes to the worker with the fewest requests."""
-        arrived = time.monotonic()
         untried = list(workers)
         failure: NoAnswer | None = None
         failures = 0
         while failures < _MAX_FAILURES and (candidates := usable(untried)):
             self._tally.retries += failure is not None
-            ticket = await self._gate.enter(job, untried, arrived) if job else None
+            ticket = await self._gate.enter(job, untried, call.arrived) if job else None
             if ticket:
                 worker = next(worker for worker in untried if worker.target is ticket.target)
             else:
@@ -90,8 +91,12 @@ class Dispatcher:
         finally:
             answer = relay.answer
             if ticket:
-                self._scheduler.release(ticket, relay.status == 200, answer.usage, time.monotonic())
+                now = time.monotonic()
+                self._scheduler.release(ticket, relay.status == 200, answer.usage, now)
                 self._gate.admit()
+                finished = Finished(call, worker, ticket, relay.status, answer.usage, now)
+                for observer in self.observers:
+                    observer(finished)
             self._tally.record(worker.name, call.path, relay.status, ticket, answer.usage)
             if call.api is Api.RESPONSES and answer.id:
                 self._responses[answer.id] = worker

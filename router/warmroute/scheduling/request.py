@@ -9,6 +9,7 @@ from warmroute.index.view import Match
 from warmroute.prompt.prompt import Prompt
 from warmroute.scheduling.conversations import Conversation
 from warmroute.scheduling.load import Prefill
+from warmroute.scheduling.policies import Choice
 from warmroute.scheduling.target import Target
 from warmroute.scheduling.transfer import Plan
 
@@ -40,6 +41,8 @@ class Ticket:
     target: Target
     match: Match
     plan: Plan
+    # Why this target: what the policy saw, and its score for each of `choice.targets`.
+    choice: Choice
     scores: Sequence[float]
     conversation: Conversation
     claim: Claim

@@ -204,6 +204,7 @@ class Scheduler:
             target,
             match,
             way,
+            choice,
             scores,
             choice.conversation,
             claim,
