@@ -22,17 +22,17 @@ _BY_LOAD = ("/v1/embeddings", "/v1/messages/count_tokens")
 class Proxy:
     def __init__(self, fleet: Fleet, dispatcher: Dispatcher, tally: Tally, max_body: int) -> None:
         self._fleet = fleet
-        self._intake = Intake(fleet, max_body)
+        self.intake = Intake(fleet, max_body)
         self._dispatcher = dispatcher
         self._tally = tally
 
     def app(self) -> web.Application:
-        app = web.Application(client_max_size=self._intake.max_body, middlewares=[self._errors])
+        app = web.Application(client_max_size=self.intake.max_body, middlewares=[self._errors])
         app.add_routes(
             [
                 *(web.post(api.path, partial(self._generate, api)) for api in Api),
                 *(web.post(path, self._by_load) for path in _BY_LOAD),
-                web.post(WARM_PATH, partial(warm, self._intake, self._dispatcher)),
+                web.post(WARM_PATH, partial(warm, self.intake, self._dispatcher)),
                 web.get("/v1/models", self._models),
                 web.get("/health", self._health),
                 web.get("/ready", self._ready),
@@ -54,22 +54,22 @@ class Proxy:
         return response
 
     async def _generate(self, api: Api, request: web.Request) -> web.StreamResponse:
-        raw = await self._intake.read(request)
+        raw = await self.intake.read(request)
         body = parse_body(raw)
         check_prompt(body, api)
-        call, workers = new_call(request, api, raw, body), self._intake.workers_for(body)
+        call, workers = new_call(request, api, raw, body), self.intake.workers_for(body)
         holder = self._dispatcher.holder(body.get("previous_response_id") or "")
         if holder and holder in workers:
             workers = [holder]
-        job = await self._intake.job(call, body, workers)
+        job = await self.intake.job(call, body, workers)
         del body
         return await self._dispatcher.send(call, job, workers)
 
     async def _by_load(self, request: web.Request) -> web.StreamResponse:
-        raw = await self._intake.read(request)
+        raw = await self.intake.read(request)
         body = parse_body(raw)
         call = new_call(request, None, raw, body)
-        return await self._dispatcher.send(call, None, self._intake.workers_for(body))
+        return await self._dispatcher.send(call, None, self.intake.workers_for(body))
 
     async def _models(self, _: web.Request) -> web.Response:
         listing = {"object": "list", "data": list(self._fleet.cards().values())}

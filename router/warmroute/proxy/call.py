@@ -26,6 +26,8 @@ class Call:
     # The client's own `kv_transfer_params`, to which ours are added.
     transfer: Body
     arrived: float = field(default_factory=time.monotonic)
+    # The client's own bytes, if an editor replaced `raw`.
+    unedited: bytes | None = None
     # Top-level fields that the router sets.
     fields: Body = field(default_factory=dict)
     hide_usage: bool = False

@@ -1,7 +1,7 @@
 """From an HTTP request to a call, the job that it is for the scheduler, and its workers."""
 
 import codecs
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
@@ -15,6 +15,7 @@ from warmroute.prompt.opening import opening
 from warmroute.prompt.prompt import Prompt
 from warmroute.prompt.reader import PromptReader
 from warmroute.proxy import headers
+from warmroute.proxy.body import with_fields
 from warmroute.proxy.call import Call
 from warmroute.proxy.errors import ApiError
 from warmroute.scheduling.request import Job
@@ -23,10 +24,14 @@ from warmroute.scheduling.request import Job
 _MIN_RETAINED_TOKENS = 1024
 _MAX_BREAKPOINTS = 4
 
+# Returns the top-level fields to replace before a prompt is tokenized and sent; usually none.
+Editor = Callable[[Call, Body], Body]
+
 
 class Intake:
     def __init__(self, fleet: Fleet, max_body: int) -> None:
         self.max_body = max_body
+        self.editor: Editor | None = None
         self._fleet = fleet
 
     async def read(self, request: web.Request) -> bytes:
@@ -60,6 +65,9 @@ class Intake:
         """Also notes in the call what the worker will be asked for on the router's behalf."""
         api, first = call.api, (usable(workers) or workers)[0]
         assert api and first.reader and first.models
+        if self.editor and (edits := self.editor(call, body)):
+            call.unedited, call.raw = call.raw, with_fields(call.raw, call.names, edits)
+            call.names, body = call.names.union(edits), body | edits
         prompt = await first.reader.read(api, body, call.raw)
         pooled = any(worker.metrics.pool_kind == "warmroute" for worker in workers)
         if pooled and may_have_marks(call.raw):
