@@ -5,15 +5,18 @@ IS_SUPPORTED := import sys; sys.exit(sys.version_info < (3, 11))
 PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11; do \
 	$$python -c '$(IS_SUPPORTED)' 2>/dev/null && break; done; echo $$python)
 BIN := .venv/bin
+VLLM_PYTHON := $(or $(WARMROUTE_TEST_VLLM),.vllm)/venv/bin/python
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
 .DEFAULT_GOAL := help
-.PHONY: help demo test test-vllm bench-vllm vllm lint clean
+.PHONY: help demo test test-vllm test-pool bench-vllm bench-pool vllm vllm-pool lint clean
 
 help:
 	@echo 'make demo       run the router in front of simulated workers'
 	@echo 'make test       run the tests that need no model'
 	@echo 'make test-vllm  run the tests against real vLLM on the CPU'
+	@echo 'make test-pool  run the tests of the KV pool on real vLLM and Valkey'
+	@echo 'make bench-pool compare reads from the KV pool with valkey-benchmark'
 	@echo 'make bench-vllm compare with round-robin on two real workers on the CPU'
 	@echo 'make vllm       only install vLLM for the CPU, into .vllm'
 	@echo 'make lint       check style and types'
@@ -28,11 +31,22 @@ test: .venv/installed-dev
 test-vllm: .venv/installed-dev vllm
 	WARMROUTE_TEST_REQUIRE_VLLM=1 $(BIN)/pytest -m vllm $(ARGS)
 
+test-pool: .venv/installed-dev vllm-pool
+	WARMROUTE_TEST_REQUIRE_VLLM=1 $(BIN)/pytest -m pool $(ARGS)
+
+bench-pool: .venv/installed
+	PYTHONPATH=pool $(BIN)/python -m scripts.bench_pool $(ARGS)
+
 bench-vllm: .venv/installed vllm
 	$(BIN)/python -m scripts.bench_cpu $(ARGS)
 
 vllm: .venv/created
 	$(BIN)/python -m scripts.install_vllm
+
+# There is no Python to install into where the processor cannot run vLLM.
+vllm-pool: vllm
+	test ! -e $(VLLM_PYTHON) || $(VLLM_PYTHON) -m pip install --quiet \
+		--disable-pip-version-check -c scripts/vllm-requirements.txt -e pool
 
 lint: .venv/installed-dev
 	$(BIN)/ruff check

@@ -3,6 +3,7 @@
 import json
 import os
 import random
+import re
 import shutil
 import signal
 import socket
@@ -71,7 +72,7 @@ class Server:
     """One vLLM server, reached at `url` and writing to the file `log`."""
 
     def __init__(self, arguments, env=None, core=None):
-        self.port = _free_port()
+        self.port = free_port()
         self.url = f"http://{_HOST}:{self.port}"
         self._folder = Path(tempfile.mkdtemp(prefix="vllm-"))
         self.log = self._folder / "server.log"
@@ -82,11 +83,7 @@ class Server:
 
     def launch(self):
         """Start the server without waiting for it."""
-        # The guard leads the server's process group and kills it when its input closes,
-        # which happens however this process ends, SIGKILL included.
-        self._guard = subprocess.Popen(
-            ["sh", "-c", "read -r line; kill -s KILL 0"], stdin=subprocess.PIPE, process_group=0
-        )
+        self._guard = start_guard()
         with self.log.open("ab") as log:
             self._process = subprocess.Popen(
                 self._command,
@@ -121,6 +118,7 @@ class Server:
             self._guard.communicate()
         if self._process:
             self._process.wait()
+            self._remove_host_cache()
         self._guard = self._process = None
 
     def restart(self):
@@ -136,6 +134,13 @@ class Server:
         finally:
             self.kill()  # Reached with work to do when Ctrl-C cuts the shutdown short.
             shutil.rmtree(self._folder)
+
+    def _remove_host_cache(self):
+        # vLLM leaves the host tier's file in /dev/shm unless it shuts down in good order.
+        log = self.log.read_text(errors="replace")
+        for name in re.findall(r"Created mmap file /dev/shm/([\w.-]+)", log):
+            for segment in Path("/dev/shm").glob(f"{name}*"):
+                segment.unlink(missing_ok=True)
 
     def _is_healthy(self):
         with closing(HTTPConnection(_HOST, self.port, timeout=5)) as connection:
@@ -159,14 +164,16 @@ class Worker(Server):
     must, and with None there are no KV events. The worker always binds `replay_endpoint`.
     """
 
-    def __init__(self, *flags, blocks=64, block_size=128, events="bind", env=None, core=None):
+    def __init__(
+        self, *flags, model=MODEL, blocks=64, block_size=128, events="bind", env=None, core=None
+    ):
         if events not in ("bind", "connect", None):
             raise ValueError(f"events must be 'bind', 'connect' or None, not {events!r}")
         dtype, width = ("bfloat16", 2) if "avx512_bf16" in processor.features() else ("float32", 4)
         self.max_model_len = min(_MODEL_CONTEXT, (blocks - 1) * block_size)
         arguments = [
             "serve",
-            MODEL,
+            model,
             *_SHARED_FLAGS,
             f"--dtype={dtype}",
             f"--block-size={block_size}",
@@ -193,32 +200,33 @@ class Worker(Server):
     def _endpoint(self, events, name):
         # vLLM publishes on a bound TCP socket only for a wildcard address; ipc:// stays local.
         return (
-            f"ipc://{self._folder / name}" if events == "bind" else f"tcp://{_HOST}:{_free_port()}"
+            f"ipc://{self._folder / name}" if events == "bind" else f"tcp://{_HOST}:{free_port()}"
         )
 
 
 @contextmanager
 def render_server(*flags):
     """Run a server that renders and tokenizes requests but loads no weights."""
-    with _running([Server(["launch", "render", MODEL, *_SHARED_FLAGS, *flags])]) as (server,):
+    with running([Server(["launch", "render", MODEL, *_SHARED_FLAGS, *flags])]) as (server,):
         yield server
 
 
 @contextmanager
 def vllm_worker(*flags, **options):
     """Run one worker. `flags` go to `vllm serve` and win over ours; `Worker` lists the options."""
-    with _running([Worker(*flags, **options)]) as (worker,):
+    with running([Worker(*flags, **options)]) as (worker,):
         yield worker
 
 
 def vllm_workers(count, *flags, **options):
     """Run a list of `count` like workers, started together and pinned to a core each."""
     cores = sorted(os.sched_getaffinity(0))
-    return _running([Worker(*flags, core=cores[n % len(cores)], **options) for n in range(count)])
+    return running([Worker(*flags, core=cores[n % len(cores)], **options) for n in range(count)])
 
 
 @contextmanager
-def _running(servers):
+def running(servers):
+    """Start these servers together, and close them afterwards."""
     with ExitStack() as stack:
         for server in servers:
             stack.callback(server.close)
@@ -228,7 +236,14 @@ def _running(servers):
         yield servers
 
 
-def _free_port():
+def start_guard():
+    """Start a process group that ends however this process ends, SIGKILL included."""
+    return subprocess.Popen(
+        ["sh", "-c", "read -r line; kill -s KILL 0"], stdin=subprocess.PIPE, process_group=0
+    )
+
+
+def free_port():
     while True:
         port = _untried_ports.pop()
         with suppress(OSError), socket.socket() as probe:
