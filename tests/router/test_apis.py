@@ -20,10 +20,6 @@ async def pair(tokenizer):
         yield running
 
 
-def last_received(running, path):
-    return [r for sim in running.sims for r in sim.received if r.path == path][-1]
-
-
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("api", list(Api))
 async def test_official_clients_get_answers_and_a_hit_on_the_second(pair, api, stream):
@@ -47,7 +43,7 @@ async def test_the_worker_receives_identical_bytes(pair):
         '"parameters":{"properties":{"z":{},"a":{}}}}}], "seed": 12345678901234567890123 }\n'
     ).encode()
     assert (await pair.post(body)).status == 200
-    assert last_received(pair, CHAT).body == body
+    assert pair.last_received().body == body
 
 
 @pytest.mark.parametrize("options", [b"", b'"stream_options": {"include_usage": false},'])
@@ -59,7 +55,7 @@ async def test_usage_that_only_the_router_asked_for_is_hidden(pair, options):
         events = (await response.read()).split(b"\n\n")
     assert events[-2:] == [b"data: [DONE]", b""]
     assert all(json.loads(event[5:])["choices"] for event in events[:-2])
-    sent = last_received(pair, CHAT).body
+    sent = pair.last_received().body
     assert json.loads(sent)["stream_options"] == {"include_usage": True}
     assert all(value in sent for value in values)
 
@@ -79,7 +75,7 @@ async def test_headers_name_the_worker_and_carry_the_token_counts(pair):
     assert result.headers["x-request-id"] == "mine-1"
     assert re.fullmatch(r"worker-\d", result.headers["x-warmroute-worker"])
     assert int(result.headers["x-warmroute-prompt-tokens"]) == result.json["usage"]["prompt_tokens"]
-    sent = last_received(pair, CHAT).headers
+    sent = pair.last_received().headers
     assert (sent["x-request-id"], sent["x-custom"]) == ("mine-1", "kept")
     assert (await pair.post(body)).headers["x-request-id"] != "mine-1"
 

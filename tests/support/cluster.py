@@ -70,6 +70,14 @@ class Cluster:
         async with self.http.post(self.url + path, headers=headers, **content) as response:
             return Result(response.status, response.headers, await response.json())
 
+    async def admin(self, method, path, headers=None):
+        async with self.http.request(method, self.admin_url + path, headers=headers) as response:
+            return Result(response.status, response.headers, await response.json())
+
+    def last_received(self, path=CHAT):
+        """Of the calls to this path that reached any simulated worker."""
+        return [r for sim in self.sims for r in sim.received if r.path == path][-1]
+
     def stream(self, body, path=CHAT):
         return self.http.post(self.url + path, json=body | {"stream": True})
 
@@ -100,15 +108,15 @@ async def router_for(urls, sims=(), **settings):
 
 
 @asynccontextmanager
-async def sim_workers(tokenizer, *configs):
+async def sim_workers(tokenizer, *configs, pool=None):
     async with AsyncExitStack() as stack:
-        yield [await stack.enter_async_context(SimWorker(tokenizer, c)) for c in configs]
+        yield [await stack.enter_async_context(SimWorker(tokenizer, c, pool=pool)) for c in configs]
 
 
 @asynccontextmanager
-async def cluster(tokenizer, count=2, settings=None, **config):
+async def cluster(tokenizer, count=2, settings=None, pool=None, **config):
     async with (
-        sim_workers(tokenizer, *[replace(INSTANT, **config)] * count) as sims,
+        sim_workers(tokenizer, *[replace(INSTANT, **config)] * count, pool=pool) as sims,
         router_for([sim.url for sim in sims], sims, **settings or {}) as running,
     ):
         await until(lambda: all(worker.problem is None for worker in running.workers))

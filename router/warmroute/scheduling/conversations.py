@@ -11,7 +11,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
 
-from warmroute.scheduling.load import Load
+from warmroute.scheduling.load import Load, Rest
 
 _MAX_RESTING = 50_000
 _SHORTEST_REST, _LONGEST_REST = 60.0, 600.0
@@ -32,13 +32,22 @@ class Conversation:
         return max(tokens - self.shared_tokens, 1)
 
 
+@dataclass(slots=True)
+class Habits:
+    """How a model's clients behave, as running averages."""
+
+    # The share of turns that another follows. It starts high, since we expect agents.
+    returning: float = 1.0
+    # The share of requests that continue a conversation. It starts low, since it takes evidence.
+    continuing: float = 0.0
+    mean_rest: float = 30.0
+
+
 class Conversations:
     """Those of one model. Each is counted in its worker's `Load`, running or resting."""
 
     def __init__(self) -> None:
-        # The share of turns that another follows. It starts high: we expect agents.
-        self.return_rate = 1.0
-        self._mean_rest = 30.0
+        self.habits = Habits()
         self._resting: OrderedDict[Conversation, float] = OrderedDict()
         self._by_mark: dict[int, Conversation] = {}
         # By first block: the newest conversation that began with it, and how that went on.
@@ -49,10 +58,13 @@ class Conversations:
         self._expire(now)
         # After an edit to its history, only the opening message still identifies it.
         marks = chain(map(opening.__xor__, reversed(keys)), (opening,))
-        if (mark := next(filter(self._by_mark.__contains__, marks), None)) is None:
+        mark = next(filter(self._by_mark.__contains__, marks), None)
+        habits = self.habits
+        habits.continuing += ((mark is not None) - habits.continuing) * _LEARNING_RATE
+        if mark is None:
             return self._begin(keys, block_size)
         conversation = self._by_mark[mark]
-        self._mean_rest += (now - self._resting[conversation] - self._mean_rest) * _LEARNING_RATE
+        habits.mean_rest += (now - self._resting[conversation] - habits.mean_rest) * _LEARNING_RATE
         self._end_rest(conversation, returned=True)
         return conversation
 
@@ -71,7 +83,7 @@ class Conversations:
         self, conversation: Conversation, keys: Sequence[int], opening: int, now: float
     ) -> None:
         assert conversation.home
-        conversation.home.resting += 1
+        conversation.home.rests[conversation] = Rest(now, conversation.tokens)
         conversation.home.resting_tokens += conversation.tokens
         self._resting[conversation] = now
         # The last block may hold the generation prompt, which the next turn can spell otherwise.
@@ -97,7 +109,7 @@ class Conversations:
         return conversation
 
     def _expire(self, now: float) -> None:
-        longest = min(max(4 * self._mean_rest, _SHORTEST_REST), _LONGEST_REST)
+        longest = min(max(4 * self.habits.mean_rest, _SHORTEST_REST), _LONGEST_REST)
         while self._resting:
             conversation, since = next(iter(self._resting.items()))
             if now - since < longest and len(self._resting) < _MAX_RESTING:
@@ -107,10 +119,10 @@ class Conversations:
 
     def _end_rest(self, conversation: Conversation, returned: bool) -> None:
         assert conversation.home
-        conversation.home.resting -= 1
+        del conversation.home.rests[conversation]
         conversation.home.resting_tokens -= conversation.tokens
         del self._resting[conversation]
         for mark in conversation.marks:
             if self._by_mark.get(mark) is conversation:
                 del self._by_mark[mark]
-        self.return_rate += (returned - self.return_rate) * _LEARNING_RATE
+        self.habits.returning += (returned - self.habits.returning) * _LEARNING_RATE

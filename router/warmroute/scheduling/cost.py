@@ -6,6 +6,7 @@ conversations. docs/architecture.md explains each term.
 
 from collections.abc import Sequence
 
+from warmroute.scheduling.admission import USABLE_CACHE, awaits_pool, may_await_pool, open_targets
 from warmroute.scheduling.load import Load
 from warmroute.scheduling.policies import Choice, Policy
 from warmroute.scheduling.rates import HELD_TOKEN_SECONDS, prefill_work
@@ -14,7 +15,6 @@ from warmroute.scheduling.rates import HELD_TOKEN_SECONDS, prefill_work
 _ALWAYS_DELAYED = 2
 # An evicted conversation is recomputed, and evicts another when it is.
 _EVICTION_ROUNDS = 2
-_USABLE_CACHE = 0.95
 # One warm prefix would draw every conversation. It may draw this many more than the emptiest
 # worker has; each further one costs reference seconds for all the turns that it will stay.
 _CROWD_SLACK = 7
@@ -25,8 +25,17 @@ _MOVE_SECONDS = 0.25
 
 
 class TimeCost(Policy):
+    def admits(self, choice: Choice) -> Sequence[bool] | None:
+        room = open_targets(choice)
+        if (room is None or any(room)) and may_await_pool(choice.targets):
+            scores = self.scores(choice)
+            allowed = [at for at in range(len(scores)) if room is None or room[at]]
+            if awaits_pool(choice, min(allowed, key=scores.__getitem__)):
+                return ()
+        return room
+
     def scores(self, choice: Choice) -> Sequence[float]:
-        tokens, now, returning = choice.tokens, choice.now, choice.return_rate
+        tokens, now, returning = choice.tokens, choice.now, choice.habits.returning
         own = choice.conversation.own(tokens)
         # Reference seconds to recompute one token of a conversation like this one.
         token_work = prefill_work(tokens, 0) / max(tokens, 1)
@@ -39,7 +48,7 @@ class TimeCost(Policy):
         for target, plan, crowd in zip(choice.targets, choice.plans, crowds, strict=True):
             load, rates = target.load, target.rates
             held = load.tokens + returning * load.resting_tokens
-            overflow = held + own - _USABLE_CACHE * load.capacity
+            overflow = held + own - USABLE_CACHE * load.capacity
             work = plan.work
             if overflow > 0:
                 work += _EVICTION_ROUNDS * min(overflow, own, held) * token_work

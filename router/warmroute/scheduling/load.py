@@ -1,6 +1,9 @@
 """The work that one worker has been given and has not finished."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import NamedTuple
 
 # A first token counts as late only well past its estimate, so that noise is not read as load.
 _LATE_FACTOR = 2.0
@@ -69,6 +72,23 @@ class PrefillQueue:
         return sum([prefill.seconds for prefill in self._waiting])
 
 
+@dataclass(slots=True, eq=False)
+class Write:
+    """A large cold prefix on its way to the pool, from block `start` of `keys`."""
+
+    keys: Sequence[int]
+    start: int
+    seconds: float
+    done_at: float
+    # A stream's first token will say when the write begins. Until then it cannot be over.
+    certain: bool
+
+
+class Rest(NamedTuple):
+    since: float
+    tokens: int
+
+
 class Load:
     """Tokens here are a conversation's own: a prefix that it shares with others is left out."""
 
@@ -76,9 +96,36 @@ class Load:
         self.queue = PrefillQueue()
         # Loads from the pool queue on the worker's network link in the same way.
         self.link = PrefillQueue()
+        self.writes: list[Write] = []
         self.capacity = 0
         self.requests = 0
         self.tokens = 0
-        # Conversations between turns, which will probably be back.
-        self.resting = 0
+        # Conversations between turns, in the order in which the worker would evict them.
+        self.rests: dict[object, Rest] = {}
         self.resting_tokens = 0
+
+    @property
+    def resting(self) -> int:
+        return len(self.rests)
+
+    def evicted_since(self, room: float) -> float:
+        """When the most recent conversation that does not fit in `room` tokens began to rest."""
+        for since, tokens in reversed(self.rests.values()):
+            if (room := room - tokens) < 0:
+                return since
+        return -math.inf
+
+    def pool_wait(self, keys: Sequence[int], blocks: int, now: float) -> float | None:
+        """Seconds until the pool has these leading blocks, if the worker is about to write them."""
+        self.forget_writes(now)
+        for write in self.writes:
+            if (
+                write.start < blocks <= len(write.keys)
+                and write.keys[blocks - 1] == keys[blocks - 1]
+            ):
+                # One that is overdue will probably be as late again.
+                return abs(write.done_at - now)
+        return None
+
+    def forget_writes(self, now: float) -> None:
+        self.writes = [write for write in self.writes if write.done_at > now or not write.certain]

@@ -6,7 +6,7 @@ from random import Random
 from typing import Protocol
 
 from warmroute.index.view import Match
-from warmroute.scheduling.conversations import Conversation
+from warmroute.scheduling.conversations import Conversation, Habits
 from warmroute.scheduling.target import Target
 from warmroute.scheduling.transfer import Plan
 
@@ -19,7 +19,7 @@ class Choice:
     conversation: Conversation
     # Where the last job with the same placement hint went.
     hinted: Target | None
-    return_rate: float
+    habits: Habits
     targets: Sequence[Target]
     matches: Sequence[Match]
     plans: Sequence[Plan]

@@ -8,7 +8,7 @@ from warmroute.index.cache import Claim
 from warmroute.index.view import Match
 from warmroute.prompt.prompt import Prompt
 from warmroute.scheduling.conversations import Conversation
-from warmroute.scheduling.load import Prefill
+from warmroute.scheduling.load import Prefill, Write
 from warmroute.scheduling.policies import Choice
 from warmroute.scheduling.target import Target
 from warmroute.scheduling.transfer import Plan
@@ -48,6 +48,7 @@ class Ticket:
     claim: Claim
     prefill: Prefill
     load: Prefill | None
+    write: Write | None
     # The most that the worker may load from lower tiers, or None for no limit.
     max_load_tokens: int | None
     queued: bool

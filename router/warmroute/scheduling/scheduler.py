@@ -9,12 +9,12 @@ from warmroute.index.pool import PoolHints
 from warmroute.index.view import Index, Match
 from warmroute.scheduling.conversations import Conversations
 from warmroute.scheduling.cost import TimeCost
-from warmroute.scheduling.load import Load
+from warmroute.scheduling.load import Load, Write
 from warmroute.scheduling.policies import Choice, LeastRequests, Policy, RoundRobin, lowest
 from warmroute.scheduling.rates import ModelRates, Rates, decode_work, prefill_work
 from warmroute.scheduling.request import Job, Request, Ticket, Usage
 from warmroute.scheduling.target import Target, Tiers
-from warmroute.scheduling.transfer import TRIAL_TOKENS, plan
+from warmroute.scheduling.transfer import TRIAL_TOKENS, load_seconds, plan
 
 POLICIES: dict[str, Callable[[], Policy]] = {
     "warmroute": TimeCost,
@@ -120,6 +120,8 @@ class Scheduler:
         """A stream has begun, so its prompt is computed."""
         ticket.first_token_at = now
         ticket.prefill_seconds = ticket.target.load.queue.first_token(ticket.prefill, now)
+        if write := ticket.write:
+            write.done_at, write.certain = now + write.seconds, True
         self._computed(ticket, now)
 
     def release(self, ticket: Ticket, answered: bool, usage: Usage | None, now: float) -> None:
@@ -130,6 +132,8 @@ class Scheduler:
         conversations.stop(ticket.conversation)
         if ticket.first_token_at is None:
             target.load.queue.remove(ticket.prefill, now)
+            if ticket.write and not (answered and ticket.write.certain):
+                ticket.write.done_at, ticket.write.certain = now, True
             if not answered:
                 if ticket.load:
                     target.load.link.remove(ticket.load, now)
@@ -146,12 +150,11 @@ class Scheduler:
         job, targets = request.job, request.targets
         tokens = job.prompt.token_count
         plans = [plan(tokens, m, t, now) for m, t in zip(request.matches, targets, strict=True)]
-        returning = self._conversations[job.model].return_rate
         choice = Choice(
             tokens,
             request.conversation,
             self._hinted.get(job.hint),
-            returning,
+            self._conversations[job.model].habits,
             targets,
             request.matches,
             plans,
@@ -198,6 +201,14 @@ class Scheduler:
             self._hinted.move_to_end(job.hint)
             if len(self._hinted) > _MAX_HINTS:
                 self._hinted.popitem(last=False)
+        write = None
+        if target.pool and (cold := choice.tokens - way.reused_tokens) > TRIAL_TOKENS:
+            seconds = load_seconds(target, cold, way.work * rates.prefill.scale)
+            start, done_at = match.blocks, now + prefill.expected_wait + seconds
+            load.forget_writes(now)
+            load.writes.append(
+                write := Write(match.keys, start, seconds, done_at, not job.streamed)
+            )
         claim = target.cache.claim(match.keys, match.blocks)
         return Ticket(
             job,
@@ -210,6 +221,7 @@ class Scheduler:
             claim,
             prefill,
             loading,
+            write,
             limit,
             queued,
         )

@@ -25,6 +25,11 @@ class Plan(NamedTuple):
     declines_pool: bool = False
 
 
+def load_seconds(target: Target, tokens: int, recompute_seconds: float) -> float:
+    per_token = target.rates.loads.token_seconds
+    return recompute_seconds * _UNTIMED_SHARE if per_token is None else tokens * per_token
+
+
 def plan(tokens: int, match: Match, target: Target, now: float) -> Plan:
     local = match.host_tokens
     work = prefill_work(tokens, local) + (local - match.cached_tokens) * _HOST_TOKEN_WORK
@@ -35,8 +40,7 @@ def plan(tokens: int, match: Match, target: Target, now: float) -> Plan:
     rates, load = target.rates, target.load
     saved = prefill_work(reach, local)
     recompute = saved * rates.prefill.scale
-    per_token = rates.loads.token_seconds
-    seconds = recompute * _UNTIMED_SHARE if per_token is None else (reach - local) * per_token
+    seconds = load_seconds(target, reach - local, recompute)
     # A load delays only its own request; a recompute also stalls each request that is running.
     alternative = load.queue.backlog(now) + recompute * (1 + load.requests)
     if load.link.backlog(now) + seconds > alternative and reach - local > TRIAL_TOKENS:
