@@ -8,8 +8,10 @@ import typer
 from warmroute.cli import Tokenizer, Workers
 from warmroute.process import run_until_signal
 from warmroute.settings import load_settings
+from warmroute_bench.sim.command import sim
 
 bench = typer.Typer(no_args_is_help=True, help="Compare routing policies.")
+bench.command()(sim)
 
 
 def register(app: typer.Typer) -> None:

@@ -151,12 +151,13 @@ class Engine:
                 continue
             if not request.generated:
                 request.first_token_at = step.end
-                step.events += self.offload.write_through(request, step.end)
+                self._events += self.offload.write_through(request, step.end)
             request.generated += step.repeats
             self.totals.generated_tokens += step.repeats
             if request.generated == request.output_tokens:
                 self._retire(request)
                 finished.append(request)
+        step.events += self.take_events()
         self.totals.finished += len(finished)
         return finished
 

@@ -1,0 +1,1 @@
+"""A fleet, a router and their clients, in virtual time. See docs/simulator.md."""
