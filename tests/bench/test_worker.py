@@ -13,7 +13,7 @@ from tokenizers import Tokenizer
 
 from warmroute.prompt.keys import chain_keys, pack_tokens, root_key
 from warmroute_bench.traffic.words import WORDS
-from warmroute_bench.worker import SimWorker, WorkerConfig
+from warmroute_bench.worker import SimPool, SimWorker, WorkerConfig
 
 BLOCK = 16
 PROMPT = list(range(300, 301 + 3 * BLOCK))
@@ -51,9 +51,9 @@ class Rig:
 async def start(model_folder):
     async with AsyncExitStack() as stack:
 
-        async def start(**options):
+        async def start(pool=None, **options):
             config = WorkerConfig(**{"block_size": BLOCK, "speed": math.inf, **options})
-            worker = await stack.enter_async_context(SimWorker(model_folder, config))
+            worker = await stack.enter_async_context(SimWorker(model_folder, config, pool))
             connector = aiohttp.TCPConnector(force_close=True)
             session = await stack.enter_async_context(aiohttp.ClientSession(connector=connector))
             context = zmq.asyncio.Context()
@@ -238,3 +238,20 @@ async def test_a_client_that_leaves_before_any_byte_aborts(start):
     while rig.worker.engine.waiting:
         await asyncio.sleep(0.01)
     assert rig.worker.engine.totals.aborted == 1
+
+
+async def test_tiers_announce_each_block_and_the_host_tier_its_removals(start):
+    pool = SimPool(100 * BLOCK, 1e9, block_size=BLOCK)
+    rig = await start(pool, host_tokens=3 * BLOCK)
+    await rig.complete()
+    await rig.replay(1)
+    await rig.complete(prompt=PROMPT[::-1])
+    gpu, *events = [event for batch in (await rig.replay(3)).values() for event in batch]
+    hashes = gpu["block_hashes"]
+    for medium in ("CPU", "STORAGE"):
+        stored = [event for event in events if event["medium"] == medium][:3]
+        assert [event["block_hashes"] for event in stored] == [[one] for one in hashes]
+        assert [event["parent_block_hash"] for event in stored] == [None, *hashes[:2]]
+        assert [token for event in stored for token in event["token_ids"]] == PROMPT[:-1]
+    [removed] = [event for event in events if event["type"] == "BlockRemoved"]
+    assert (removed["medium"], removed["block_hashes"]) == ("CPU", hashes[::-1])

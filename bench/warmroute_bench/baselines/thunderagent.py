@@ -23,13 +23,14 @@ class ThunderAgent(Router):
     tick_seconds = 0.1
     INTERVAL_SECONDS = 5.0
     # Shares of a worker's KV capacity.
-    PAUSE_ABOVE, PAUSE_TO, RESUME_TO = 0.95, 0.80, 0.95
-    STICKY = True
-    EAGER = False
+    PAUSE_ABOVE, PAUSE_TO = 0.95, 0.80
+    # Dynamo's port resumes up to the lower share. With a pool, the higher completes more turns.
+    RESUME_TO, RESUME_TO_WITH_POOL = 0.85, 0.95
 
     def __init__(self, setup: Setup, rng: Random, pool: SimPool | None) -> None:
         self._rng = rng
         self._capacity = setup.profile.capacity_tokens
+        self._ceiling = self._capacity * (self.RESUME_TO_WITH_POOL if pool else self.RESUME_TO)
         self._max_hold = setup.max_hold
         self._used = [0] * setup.workers
         self._programs: dict[str, _Program] = {}
@@ -43,7 +44,7 @@ class ThunderAgent(Router):
     def submit(self, call: Call, now: float) -> None:
         program = self._programs.setdefault(call.session, _Program())
         self._resize(program, call.tokens)
-        if program.paused and (self.EAGER or program.worker is None) and not self._waiting:
+        if program.paused and not self._waiting:
             self._resume(program)
         if program.paused:
             self._waiting[call] = program, now
@@ -94,8 +95,8 @@ class ThunderAgent(Router):
 
     def _resume(self, program: _Program, force: bool = False) -> None:
         worker = lowest(self._used, self._rng)
-        limit = self.RESUME_TO * self._capacity - program.tokens
-        if self.STICKY and program.worker is not None and self._used[program.worker] <= limit:
+        limit = self._ceiling - program.tokens
+        if program.worker is not None and self._used[program.worker] <= limit:
             worker = program.worker
         if force or self._used[worker] <= max(limit, 0):
             program.worker, program.paused = worker, False
@@ -103,7 +104,7 @@ class ThunderAgent(Router):
 
     def _resume_waiting(self) -> None:
         """Choose as many as fit, those under way first, and pack the largest first."""
-        room = sum(max(self.RESUME_TO * self._capacity - used, 0) for used in self._used)
+        room = sum(max(self._ceiling - used, 0) for used in self._used)
         waiting = dict.fromkeys(program for program, _ in self._waiting.values())
         chosen = []
         for program in sorted(waiting, key=lambda one: (one.worker is None, one.tokens)):
