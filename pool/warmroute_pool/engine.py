@@ -7,6 +7,7 @@ engine is idle. This module reaches past that interface, which is why vLLM's ver
 import inspect
 import os
 from collections.abc import Callable
+from functools import wraps
 from typing import Any
 
 from vllm.v1.engine import EngineCoreRequestType
@@ -30,6 +31,7 @@ class Engine:
         add_request = self.core.add_request
 
         # The tier hears of a request before the scheduler lists it.
+        @wraps(add_request)
         def watched(request: Any, *args: Any, **kwargs: Any) -> Any:
             self._arriving = request
             try:
@@ -70,6 +72,7 @@ class Engine:
     def before_weights_change(self, callback: Callable[[], None]) -> None:
         call = self.core.collective_rpc
 
+        @wraps(call)  # The engine decodes a call's arguments by its signature.
         def watched(method: Any, *args: Any, **kwargs: Any) -> Any:
             if method in _WEIGHT_CHANGES:
                 callback()

@@ -184,7 +184,8 @@ class Pool:
                 [names[at] for at in batch],
                 _rows([blocks[at] for at in batch]),
                 [expiries[at] for at in batch],
-                deadline,
+                # A backlog drops writes, but must not open the breaker and stop loads too.
+                time.monotonic() + self._options.transfer_seconds,
             )
             outcome.moved_bytes += accepted * self._layout.block_bytes
             self.monitor.transferred()

@@ -1,76 +1,26 @@
 """Real vLLM workers on a real store: what they share, and how they ride out its faults."""
 
-import json
 import random
-from urllib.request import Request, urlopen
 
+import msgspec
 import pytest
+import zmq
 
-from tests.support.pool import MIB, metric, pool_flags, valkey, wait_for
-from tests.support.vllm import SERVED, Worker, running
+from tests.pool.talk import (
+    BLOCK,
+    BLOCKS,
+    CACHED,
+    Conversation,
+    ask,
+    gauge,
+    new_prompt,
+    wait_until_up,
+    worker,
+)
+from tests.support.pool import MIB, metric, valkey, wait_for
+from tests.support.vllm import running
 
 pytestmark = pytest.mark.pool
-
-BLOCK = 32
-BLOCKS = 4
-CACHED = BLOCK * BLOCKS
-
-
-def worker(url, *flags, env=None, **options):
-    flags = [*pool_flags(url, cpu_bytes=64 * MIB, refresh_seconds=1), *flags]
-    return Worker(*flags, block_size=BLOCK, env=env, **options)
-
-
-def post(worker, path, body=None):
-    data, headers = json.dumps(body).encode(), {"content-type": "application/json"}
-    with urlopen(Request(worker.url + path, data, headers), timeout=300) as response:
-        assert response.status == 200
-        return response.read()
-
-
-def ask(worker, prompt, model=SERVED, **params):
-    """The greedy output with its log-probabilities, and how many tokens were not computed."""
-    body = {"model": model, "prompt": prompt, "max_tokens": 4, "temperature": 0, "logprobs": 1}
-    body |= {"ignore_eos": True, "kv_transfer_params": params}
-    reply = json.loads(post(worker, "/v1/completions", body))
-    choice, details = reply["choices"][0], reply["usage"]["prompt_tokens_details"] or {}
-    return (choice["text"], choice["logprobs"]["token_logprobs"]), details.get("cached_tokens", 0)
-
-
-def forget(worker):
-    """Empty the worker's own caches, device and host."""
-    wait_for(lambda: b"false" not in post(worker, "/reset_prefix_cache?reset_external=true"))
-
-
-def new_prompt():
-    return random.choices(range(1000, 20000), k=CACHED + 5)
-
-
-def gauge(worker, name):
-    return metric(worker, f"warmroute_pool_{name}")
-
-
-class Conversation:
-    """A prompt that `writer` has put in the store, and its right answers."""
-
-    def __init__(self, store, writer, **params):
-        before = store.blocks()
-        self.prompt = new_prompt()
-        # Rounding depends on the batch's shape, so a hit and a recompute have a reference each.
-        self.computed = ask(writer, self.prompt, **params)
-        self.loaded = ask(writer, self.prompt)
-        assert (self.computed[1], self.loaded[1]) == (0, CACHED)
-        wait_for(lambda: len(store.blocks() - before) >= BLOCKS)
-        self.blocks = store.blocks() - before
-
-    def assert_loads(self, store, reader):
-        wait_for(lambda: self.blocks <= store.blocks())
-        forget(reader)
-        assert ask(reader, self.prompt) == self.loaded
-
-
-def wait_until_up(*workers):
-    wait_for(lambda: all(gauge(worker, "up") for worker in workers))
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -129,6 +79,29 @@ def test_an_emptied_store_is_refilled_from_the_device(store, pair, fault):
     assert not store.blocks()
     assert ask(writer, talk.prompt) == talk.loaded
     talk.assert_loads(store, reader)
+
+
+def test_blocks_are_announced_when_written_and_when_found_there(store, pair):
+    def announced(events):
+        tokens = []
+        while len(tokens) < CACHED:
+            for event in msgspec.msgpack.decode(events.recv_multipart()[-1])[1]:
+                if event.get("medium") == "STORAGE":
+                    tokens += event["token_ids"]
+        return tokens
+
+    before, prompt = store.blocks(), new_prompt()
+    for subject in pair:
+        with zmq.Context() as context, context.socket(zmq.SUB) as events:
+            events.rcvtimeo = 60_000
+            events.subscribe(b"")
+            events.connect(subject.events_endpoint)
+            while not events.poll(200):  # What is sent before the subscription arrives is lost.
+                ask(subject, new_prompt()[: BLOCK + 1], max_offload_tokens=0)
+            for _ in range(2):  # Marked blocks are announced on every use.
+                ask(subject, prompt, warmroute_retain=[[CACHED, 60]])
+                assert announced(events) == prompt[:CACHED]
+                assert len(store.blocks() - before) == BLOCKS
 
 
 def test_a_corrupted_store(store, pair):

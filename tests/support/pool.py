@@ -28,8 +28,8 @@ def program(name):
     return shutil.which(f"valkey-{name}", path=_PATH) or shutil.which(f"redis-{name}", path=_PATH)
 
 
-def pool_flags(url, cpu_bytes=256 * MIB, **options):
-    """The flags for `vllm_worker`. `options` are the pool's own, such as `timeout_seconds`."""
+def pool_flags(url, cpu_bytes=256 * MIB, connector=None, **options):
+    """The flags for `vllm_worker`. `connector` holds vLLM's options, and `options` the pool's."""
     tier = {"type": "ValkeyTier", "module_path": "warmroute_pool.tier", **options}
     config = {
         "kv_connector": "OffloadingConnector",
@@ -41,6 +41,7 @@ def pool_flags(url, cpu_bytes=256 * MIB, **options):
             "cpu_bytes_to_use": cpu_bytes,
             "self_describing_kv_events": True,
             "secondary_tiers": [tier | ({"url": url} if url else {})],
+            **(connector or {}),
         },
     }
     return ["--shutdown-timeout=10", f"--kv-transfer-config={json.dumps(config)}"]
