@@ -38,7 +38,8 @@ def test_a_sibling_restores_the_blocks_of_a_leader_that_failed():
 def test_the_modelled_cache_evicts_the_least_recent_tail_first():
     worker = Followed(capacity=7 * 4)
     for tokens in (A, B, A, C):
-        worker.claim(tokens)
+        worker.compute(tokens)
+    worker.cache.retract(worker.claim(range(1000, 2000)))
     assert [worker.blocks(tokens) for tokens in (A, B, C)] == [3, 1, 3]
 
 

@@ -23,6 +23,7 @@ CASES = {
     "empty": (CHAT, b"", 400, "not valid JSON"),
     "cut off": (CHAT, b'{"model": "sim", "messages": [', 400, "not valid JSON"),
     "not UTF-8": (CHAT, b'{"model": "\xff"}', 400, "not valid JSON"),
+    "half an emoji": (CHAT, chat("cut \ud83d"), 400, "half of a surrogate pair"),
     "an array": (CHAT, b"[]", 400, "must be a JSON object, not an array"),
     "no messages": (CHAT, {"model": "sim"}, 400, "`messages` is required"),
     "no message": (CHAT, chat(), 400, "must not be empty"),
@@ -91,3 +92,10 @@ async def test_odd_values_deeper_down_are_left_to_the_worker(tokenizer, path, te
         for odd in (None, -1, "x", [], [None], [[1]], {}, {"type": 1}, [{"type": []}]):
             body = json.dumps(template).replace('"?"', json.dumps(odd)).encode()
             assert (await running.post(body, path)).status == 418, odd
+
+
+async def test_a_prompt_far_past_the_context_is_not_tokenized(tokenizer):
+    async with cluster(tokenizer, 1) as running:
+        running.sims[0].faults.status = 400
+        assert (await running.post(chat("word " * 1_000_000))).status == 400
+        assert running.workers[0].reader.counts.total() == 0

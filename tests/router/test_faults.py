@@ -3,13 +3,17 @@
 import asyncio
 import resource
 import threading
+from collections import Counter
+from contextlib import suppress
 
 import anthropic
 import openai
 import pytest
+from aiohttp import web
 
 from tests.support.clients import official_clients
 from tests.support.cluster import CHAT, INSTANT, chat, cluster, router_for, sim_workers, text, until
+from tests.support.scripted import DONE, TOKEN, scripted_worker, stream
 from warmroute.api import Api
 from warmroute.fleet.worker import Health
 from warmroute.prompt.encoder import Encoder
@@ -27,11 +31,11 @@ async def warm(running, body):
     return running.sims[number], running.workers[number]
 
 
-@pytest.mark.parametrize("stream", [False, True])
-async def test_a_client_that_leaves_before_the_headers_aborts_its_request(tokenizer, stream):
+@pytest.mark.parametrize("streamed", [False, True])
+async def test_a_client_that_leaves_before_the_headers_aborts_its_request(tokenizer, streamed):
     async with cluster(tokenizer, 1) as running:
         running.sims[0].faults.freeze = True
-        request = asyncio.create_task(running.post(chat(text(300), stream=stream)))
+        request = asyncio.create_task(running.post(chat(text(300), stream=streamed)))
         await until(lambda: not engines_idle(running))
         request.cancel()
         await until(lambda: engines_idle(running) and running.idle)
@@ -153,7 +157,7 @@ async def test_traffic_resumes_after_an_overload(tokenizer):
     async with cluster(tokenizer, 1) as running:
         running.sims[0].faults.hang = True
         spike = [asyncio.create_task(running.post(chat(f"Hi {n}"))) for n in range(200)]
-        await until(lambda: running.workers[0].health is Health.SLOW)
+        await until(lambda: running.workers[0].health is Health.SUSPECT)
         for request in spike[:150]:
             request.cancel()
         running.sims[0].faults.hang = False
@@ -181,13 +185,13 @@ async def test_1500_slow_streams_all_finish_while_probes_pass(tokenizer):
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(hard, 10_000), hard))
     async with cluster(tokenizer, speed=1) as running:
 
-        async def stream(number):
+        async def read_stream(number):
             async with running.stream(chat(f"Hi {number}", max_tokens=5)) as response:
                 return await response.read()
 
         for sim in running.sims:
             sim.faults.freeze = True
-        streams = [asyncio.create_task(stream(number)) for number in range(1500)]
+        streams = [asyncio.create_task(read_stream(number)) for number in range(1500)]
         await until(lambda: sum(w.in_flight for w in running.workers) == 1500)
         for path in ("/health", "/ready"):
             async with running.http.get(running.url + path) as response:
@@ -195,3 +199,97 @@ async def test_1500_slow_streams_all_finish_while_probes_pass(tokenizer):
         for sim in running.sims:
             sim.faults.freeze = False
         assert all(body.endswith(b"[DONE]\n\n") for body in await asyncio.gather(*streams))
+
+
+async def test_workers_that_fail_every_request_leave_the_rotation_until_they_answer(tokenizer):
+    async with cluster(tokenizer, 8) as running:
+        await running.post(chat("Hi"))
+        broken = [sim for sim in running.sims if not sim.engine.totals.finished][:3]
+        for sim in broken:
+            sim.faults.status = 500
+        results = [await running.post(chat(text(300, seed))) for seed in range(60)]
+        assert {result.status for result in results} == {200}
+        assert sum(r.path == CHAT for sim in broken for r in sim.received) <= 9
+        for sim in broken:
+            sim.faults.status = None
+        await until(lambda: all(worker.health is Health.UP for worker in running.workers))
+
+
+async def test_an_error_as_a_streams_first_event_is_retried_elsewhere(tokenizer):
+    async def crash(request):
+        return await stream(request, b'data: {"error": {"message": "dead", "code": 500}}\n\n', DONE)
+
+    async with (
+        scripted_worker(tokenizer, completions=crash) as (url, _),
+        sim_workers(tokenizer, INSTANT) as (sim,),
+        router_for([url, sim.url], policy="round-robin") as running,
+        running.stream(chat("Hi")) as response,
+    ):
+        assert response.headers["x-warmroute-worker"] == "worker-1"
+        assert b"dead" not in await response.read()
+        assert running.workers[0].failures == 1
+
+
+async def test_keep_alive_comments_are_passed_on_and_are_no_sign_of_life(tokenizer):
+    async def frozen(request):
+        response = await stream(request)
+        while True:
+            await response.write(b": keep-alive\n\n")
+            await asyncio.sleep(0.05)
+
+    async with (
+        scripted_worker(tokenizer, completions=frozen) as (url, _),
+        router_for([url], stall_timeout=1) as running,
+        running.stream(chat("Hi")) as response,
+    ):
+        assert await response.content.readline() == b": keep-alive\n"
+        assert len(running.workers[0].target.load.queue) == 1
+        assert b"stopped responding" in await response.read()
+
+
+async def test_a_stream_that_ends_early_does_not_pass_for_complete(tokenizer):
+    async with (
+        scripted_worker(tokenizer, completions=lambda r: stream(r, TOKEN, TOKEN[:9])) as (url, _),
+        router_for([url]) as running,
+        running.stream(chat("Hi")) as response,
+    ):
+        assert (await response.read()).startswith(TOKEN + b'data: {"error"')
+
+
+async def test_a_frozen_engine_is_ejected_although_clients_give_up_first(tokenizer):
+    async with cluster(tokenizer, 1, {"stall_timeout": 2}) as running:
+        running.sims[0].faults.freeze = True
+        for _ in range(100):
+            with suppress(TimeoutError):
+                await asyncio.wait_for(running.post(chat("Hi")), 0.3)
+                break
+            await asyncio.sleep(0.15)
+        assert running.workers[0].health is Health.DOWN
+
+
+async def test_failing_discovery_routes_neither_eject_a_worker_nor_empty_its_cache(tokenizer):
+    asked = Counter()
+
+    async def flaky(request):
+        asked[request.path] += 1
+        if asked[request.path] == 1 or asked[request.path] > 3:
+            raise web.HTTPServiceUnavailable
+        return web.Response(text="process_start_time_seconds 5\n")
+
+    async def answer(_):
+        return web.json_response({})
+
+    async def sources(request):
+        asked[request.path] += 1
+        if asked[request.path] < 4:
+            raise web.HTTPServiceUnavailable
+        return web.json_response({"0": {"endpoint": f"ipc://{tokenizer}/none"}})
+
+    routes = {"metrics": flaky, "kv_event_sources": sources, "completions": answer}
+    async with scripted_worker(tokenizer, **routes) as (url, _), router_for([url]) as running:
+        assert (await running.post(chat("Hi"))).status == 200
+        await until(lambda: running.workers[0].follower)
+        await running.post(chat(text(500)))
+        surveys = asked["/metrics"]
+        await until(lambda: asked["/metrics"] > surveys + 1)
+        assert (await running.post(chat(text(500)))).predicted > 400

@@ -3,45 +3,12 @@
 import subprocess
 import sys
 from collections import Counter
-from itertools import count
-from random import Random
 
 import pytest
 
-from tests.support.events import prompt
+from tests.support.virtual import Fleet, text
 from warmroute.scheduling.rates import prefill_work
-from warmroute.scheduling.request import Job, Usage
-from warmroute.scheduling.scheduler import POLICIES, Scheduler
-
-_fresh = count(1)
-
-
-def text(tokens):
-    return [next(_fresh)] * tokens
-
-
-class Fleet:
-    def __init__(self, workers=2, policy="warmroute", capacity=1_000_000):
-        self.scheduler = Scheduler(POLICIES[policy](), Random(0))
-        self.targets = [self.scheduler.add_target(name) for name in "ABCDEFGH"[:workers]]
-        for target in self.targets:
-            self.scheduler.reset_target(target, "m", 64, capacity)
-        self.now = 0.0
-
-    def start(self, tokens, on=None, **fields):
-        targets = [t for t in self.targets if on in (None, t.name)]
-        return self.scheduler.submit(Job("m", prompt(tokens), **fields), targets, self.now).ticket
-
-    def decoding(self, tokens, on=None):
-        ticket = self.start(tokens, on)
-        self.now += ticket.prefill.expected_wait
-        self.scheduler.first_token(ticket, self.now)
-        return ticket
-
-    def turn(self, tokens, on=None):
-        ticket = self.decoding(tokens, on)
-        self.scheduler.release(ticket, True, None, self.now)
-        return ticket.target.name
+from warmroute.scheduling.request import Usage
 
 
 def test_scheduling_imports_no_network_library():
@@ -169,7 +136,7 @@ def test_rates_are_learned_and_shared_with_workers_not_yet_tried():
 
 
 def test_a_clearly_slower_worker_gets_less_of_the_cold_work():
-    fleet = Fleet()
+    fleet = Fleet(max_hold=0)
     for name, seconds in [("A", 1.0), ("B", 0.1)] * 15:
         ticket = fleet.start(text(5000), on=name)
         fleet.now += seconds
@@ -208,3 +175,10 @@ def test_round_robin_rotates_whatever_is_cached():
 def test_least_requests_fills_evenly():
     fleet, history = Fleet(3, "least-requests"), text(5000)
     assert Counter(fleet.start(history).target.name for _ in range(9)) == {"A": 3, "B": 3, "C": 3}
+
+
+def test_twins_with_one_prompt_leave_one_resting_conversation():
+    fleet, history = Fleet(1), text(1000)
+    for ticket in [fleet.start(history) for _ in range(5)]:
+        fleet.scheduler.release(ticket, True, None, 0.0)
+    assert fleet.targets[0].load.resting == 1

@@ -61,6 +61,7 @@ class Cluster:
         self.url = router.url
         self.admin_url = router.admin_url
         self.workers = router.fleet.workers
+        self.scheduler = router.fleet.scheduler
         self.http = http
         self.sims = sims
 

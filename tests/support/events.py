@@ -53,6 +53,9 @@ class Followed:
     def blocks(self, tokens, **identity):
         return self.match(tokens, **identity).blocks
 
+    def compute(self, tokens):
+        self.cache.fulfil(self.claim(tokens))
+
     def claim(self, tokens):
         match = self.match(tokens)
         return self.cache.claim(match.keys, match.blocks)

@@ -73,7 +73,8 @@ class WorkerClient:
     async def check_generation(self, model: str, timeout: float) -> None:
         """Unlike /health, this needs the engine to take a step."""
         body = msgspec.json.encode({"model": model, "prompt": "Hi", "max_tokens": 1})
-        if (status := (await self.call(Api.COMPLETIONS.path, body, timeout)).status) >= 500:
+        status = (await self.call(Api.COMPLETIONS.path, body, timeout)).status
+        if status >= 500 or status == 429:
             raise WorkerError(f"a one-token completion answered {status}")
 
     async def models(self) -> Models:
@@ -108,5 +109,8 @@ class WorkerClient:
             return None
 
     async def _optional(self, path: str) -> bytes | None:
+        """None if the worker has no such route. A route that is failing raises."""
         reply = await self.call(path)
+        if reply.status >= 500 or reply.status == 429:
+            raise WorkerError(f"{path} answered {reply.status}")
         return reply.body if reply.status == 200 else None

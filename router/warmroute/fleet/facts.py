@@ -100,6 +100,7 @@ class _Card(msgspec.Struct):
     id: str
     root: str | None = None
     parent: str | None = None
+    max_model_len: int | None = None
 
 
 class _Cards(msgspec.Struct):
@@ -113,6 +114,7 @@ class Models:
     default: str
     cards: dict[str, Body]
     adapters: frozenset[str]
+    max_tokens: float
 
 
 def parse_models(text: bytes) -> Models:
@@ -122,7 +124,13 @@ def parse_models(text: bytes) -> Models:
     if base is None:
         raise ValueError("/v1/models lists no model")
     adapters = frozenset(card.id for card in cards if card.parent is not None)
-    return Models(base.root or base.id, base.id, {card["id"]: card for card in listed}, adapters)
+    return Models(
+        base.root or base.id,
+        base.id,
+        {card["id"]: card for card in listed},
+        adapters,
+        base.max_model_len or math.inf,
+    )
 
 
 class _Publisher(msgspec.Struct):

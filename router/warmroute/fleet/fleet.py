@@ -7,13 +7,11 @@ from types import TracebackType
 from typing import Self
 
 import aiohttp
-import zmq
 from redis.asyncio import Redis
 
 from warmroute.api import Body
 from warmroute.fleet.client import WorkerClient
-from warmroute.fleet.facts import Metrics, Models
-from warmroute.fleet.monitor import Monitor
+from warmroute.fleet.monitor import Engine, Monitor
 from warmroute.fleet.readers import Readers
 from warmroute.fleet.worker import Worker, usable
 from warmroute.index.follower import Follower
@@ -22,13 +20,13 @@ from warmroute.index.sockets import EventSockets, EventSource
 from warmroute.index.subscriber import Subscriber
 from warmroute.scheduling.scheduler import Scheduler
 from warmroute.settings import Settings, reveal
+from warmroute.tasks import keep_running, stop
 
 log = logging.getLogger(__name__)
 
 # Routing is better with the tokenizer and the replayed index, but does not wait long for them.
 _SETTLE_SECONDS = 1.5
 _FIRST_LOOK_SECONDS = 4.0
-_RESUBSCRIBE_SECONDS = 10.0
 
 
 class Fleet:
@@ -51,7 +49,7 @@ class Fleet:
 
     async def __aenter__(self) -> Self:
         monitors = [Monitor(w, self.scheduler, self._attach, self._settings) for w in self.workers]
-        self._monitors = [asyncio.create_task(monitor.run()) for monitor in monitors]
+        self._monitors = [keep_running(monitor.run, "watching a worker") for monitor in monitors]
         with suppress(TimeoutError):
             async with asyncio.timeout(_FIRST_LOOK_SECONDS):
                 for monitor in monitors:
@@ -61,8 +59,8 @@ class Fleet:
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        await _stop(self._monitors)
-        await _stop([task for feed in self._feeds.values() for task in feed])
+        await stop(self._monitors)
+        await stop([task for feed in self._feeds.values() for task in feed])
         await self.readers.close()
         self._sockets.close()
 
@@ -84,12 +82,9 @@ class Fleet:
                 merged[card["id"]] = card
         return merged
 
-    async def _attach(self, worker: Worker, models: Models, metrics: Metrics) -> None:
-        sources, fingerprint = (
-            await worker.client.event_sources(),
-            await worker.client.fingerprint(),
-        )
-        await _stop(self._feeds.pop(worker, []))
+    async def _attach(self, worker: Worker, engine: Engine) -> None:
+        models, metrics, sources, fingerprint = engine
+        await stop(self._feeds.pop(worker, []))
         self.scheduler.reset_target(
             worker.target,
             models.root,
@@ -117,25 +112,8 @@ class Fleet:
         await record.load()
         subscriber = Subscriber(worker.follower, self._sockets, source)
         self._feeds[worker] = [
-            asyncio.create_task(_subscribe(subscriber, worker.name)),
-            asyncio.create_task(record.keep()),
+            keep_running(subscriber.run, f"following the KV events of {worker.name}"),
+            keep_running(record.keep, f"recording the index of {worker.name}"),
         ]
         with suppress(TimeoutError):
             await asyncio.wait_for(subscriber.caught_up.wait(), _SETTLE_SECONDS)
-
-
-async def _subscribe(subscriber: Subscriber, name: str) -> None:
-    while True:
-        try:
-            await subscriber.run()
-        except (OSError, ValueError, zmq.ZMQError) as error:
-            log.warning("cannot follow the KV events of %s: %s", name, error)
-            await asyncio.sleep(_RESUBSCRIBE_SECONDS)
-
-
-async def _stop(tasks: list[asyncio.Task[None]]) -> None:
-    for task in tasks:
-        task.cancel()
-    for outcome in await asyncio.gather(*tasks, return_exceptions=True):
-        if isinstance(outcome, Exception):
-            log.error("a background task had failed", exc_info=outcome)

@@ -4,10 +4,14 @@ import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import NamedTuple
 
+from warmroute.api import Body
 from warmroute.fleet.client import WorkerError
 from warmroute.fleet.facts import Metrics, Models
 from warmroute.fleet.worker import Health, Worker
+from warmroute.index.sockets import EventSource
 from warmroute.scheduling.scheduler import Scheduler
 from warmroute.settings import Settings
 
@@ -17,7 +21,15 @@ log = logging.getLogger(__name__)
 _CHECKS_PER_SURVEY = 3
 _DISTRUST = 0.35
 
-Attach = Callable[[Worker, Models, Metrics], Awaitable[None]]
+
+class Engine(NamedTuple):
+    models: Models
+    metrics: Metrics
+    sources: list[EventSource]
+    fingerprint: Body | None
+
+
+Attach = Callable[[Worker, Engine], Awaitable[None]]
 
 
 class Monitor:
@@ -33,6 +45,7 @@ class Monitor:
         self._interval = settings.health_interval
         self._stall_timeout = settings.stall_timeout
         self._engine: tuple[str, float | None] | None = None
+        self._described = False
         self._stalled = False
         self._distrusted = False
 
@@ -50,7 +63,9 @@ class Monitor:
                 if worker.health is not Health.UP or checks % _CHECKS_PER_SURVEY == 0:
                     await self._survey()
                 failures = 0
-                if not self._stalled:
+                if worker.failing and not self._stalled:
+                    worker.set_health(Health.SUSPECT, "its requests fail")
+                elif not self._stalled:
                     worker.set_health(Health.UP)
             except WorkerError as error:
                 failures += 1
@@ -67,14 +82,27 @@ class Monitor:
         if not error.timed_out or worker.health is Health.DOWN:
             worker.set_health(Health.DOWN, str(error))
         elif failures > 1:
-            worker.set_health(Health.SLOW, str(error))
+            worker.set_health(Health.SUSPECT, str(error))
 
     async def _survey(self) -> None:
         worker = self._worker
-        models, metrics = await worker.client.models(), await worker.client.metrics()
-        if (engine := (models.root, metrics.started)) != self._engine:
-            await self._attach(worker, models, metrics)
-            self._engine, self._stalled = engine, False
+        models, metrics = await worker.client.models(), worker.metrics
+        # A worker can serve without the remaining routes, so their failure is only a delay.
+        with suppress(WorkerError):
+            metrics = await worker.client.metrics()
+        is_new = (models.root, metrics.started) != self._engine
+        if is_new or not self._described:
+            engine, self._described = Engine(models, metrics, [], None), False
+            with suppress(WorkerError):
+                engine = engine._replace(
+                    sources=await worker.client.event_sources(),
+                    fingerprint=await worker.client.fingerprint(),
+                )
+                self._described = True
+            if is_new or self._described:
+                await self._attach(worker, engine)
+                self._engine = models.root, metrics.started
+                self._stalled, worker.failures = False, 0
         worker.models, worker.metrics = models, metrics
         self._scheduler.set_tiers(worker.target, metrics.tiers)
         self._scheduler.observe_loads(
@@ -97,20 +125,29 @@ class Monitor:
     async def _watch_progress(self) -> None:
         """Half the stall timeout of silence earns a probe, which has the other half to answer."""
         worker, half = self._worker, self._stall_timeout / 2
-        seen, since = self._progress(), time.monotonic()
+        step = min(self._interval, half / 4)
+        seen, silent = self._progress(), 0.0
         while True:
-            await asyncio.sleep(min(self._interval, half))
-            if not self._stalled and (not worker.in_flight or self._progress() != seen):
-                seen, since = self._progress(), time.monotonic()
-            elif worker.models and (self._stalled or time.monotonic() - since >= half):
-                # Without events a long prefill is silent too, and the probe queues behind it.
-                patience = half + 2 * worker.target.load.queue.backlog(since)
-                try:
-                    await worker.client.check_generation(worker.models.default, patience)
-                    self._stalled = False
-                except WorkerError as error:
-                    if error.timed_out and self._progress() == seen:
-                        self._stalled = True
-                        worker.set_health(Health.DOWN, "it has requests but generates nothing")
-                        worker.abort_exchanges()
-                seen, since = self._progress(), time.monotonic()
+            await asyncio.sleep(step)
+            if self._progress() != seen:
+                seen, silent = self._progress(), 0.0
+            elif worker.in_flight:
+                # Summed over requests, since clients may give up sooner than we do.
+                silent += step
+            if worker.models and (silent >= half or self._stalled or worker.failing):
+                await self._probe(worker.models.default, half)
+                silent = 0.0
+
+    async def _probe(self, model: str, timeout: float) -> None:
+        worker, seen = self._worker, self._progress()
+        # Without events a long prefill is silent too, and the probe queues behind it.
+        timeout += 2 * worker.target.load.queue.backlog(time.monotonic() - timeout)
+        try:
+            await worker.client.check_generation(model, timeout)
+        except WorkerError as error:
+            if error.timed_out and self._progress() == seen:
+                self._stalled = True
+                worker.set_health(Health.DOWN, "it has requests but generates nothing")
+                worker.abort_exchanges()
+        else:
+            self._stalled, worker.failures = False, 0

@@ -14,11 +14,13 @@ from warmroute.scheduling.target import Target
 
 log = logging.getLogger(__name__)
 
+_FAILURES_TO_SUSPECT = 3
+
 
 class Health(StrEnum):
     UP = "up"
-    # Its probes time out, as they also do under overload: used when no other worker is up.
-    SLOW = "slow"
+    # Its probes time out or its requests fail, as also under overload: used if no other is up.
+    SUSPECT = "suspect"
     DOWN = "down"
 
 
@@ -38,12 +40,23 @@ class Worker:
         self.draining = False
         # Counts chunks and answers, as evidence that the engine is running.
         self.progress = 0
+        # Attempts that have failed since the last answer.
+        self.failures = 0
         self.renders_after = 0.0
         self._exchanges: set[asyncio.Timeout] = set()
 
     @property
     def in_flight(self) -> int:
         return len(self._exchanges)
+
+    @property
+    def failing(self) -> bool:
+        return self.failures >= _FAILURES_TO_SUSPECT
+
+    def note_failure(self) -> None:
+        self.failures += 1
+        if self.failing and self.health is Health.UP:
+            self.set_health(Health.SUSPECT, f"its last {self.failures} requests failed")
 
     def set_health(self, health: Health, problem: str | None = None) -> None:
         if problem is None and self.problem is not None:
@@ -71,4 +84,4 @@ class Worker:
 def usable(workers: Iterable[Worker]) -> list[Worker]:
     serving = [worker for worker in workers if not worker.draining]
     up = [worker for worker in serving if worker.health is Health.UP]
-    return up or [worker for worker in serving if worker.health is Health.SLOW]
+    return up or [worker for worker in serving if worker.health is Health.SUSPECT]

@@ -87,7 +87,7 @@ class WorkerCache:
     def claim(self, keys: Sequence[int], held: int) -> Claim:
         """Count a request's blocks as present. The first `held` of them are already."""
         self.recent.append(keys)
-        new = keys[held:]
+        new = keys[held : self.capacity_tokens // self.block_size]
         known = set(self._table.add(new, self.bit))
         added = [key for key in new if key not in known] if known else list(new)
         assumed = self._assumed
@@ -97,7 +97,6 @@ class WorkerCache:
         for key in reversed(used):
             assumed[key] = self._stored
             assumed.move_to_end(key)
-        self._age()
         return Claim(keys, added, self._retractions)
 
     def retract(self, claim: Claim) -> None:
@@ -110,6 +109,8 @@ class WorkerCache:
         """The prompt was computed, even if the request that it followed was retracted."""
         if claim.retractions != self._retractions:
             self.claim(claim.keys, self._table.depths(claim.keys).get(self.bit, 0))
+        # Not before now, or a request that the worker refuses would evict from the model.
+        self._age()
 
     def _store(self, hashes: Iterable[int], keys: Iterable[int]) -> None:
         key_of, assumed = self._key_of, self._assumed

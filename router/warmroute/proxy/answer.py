@@ -8,7 +8,7 @@ from warmroute.api import Api
 from warmroute.scheduling.request import Usage
 
 # Quotes and line ends inside JSON strings are escaped, so generated text cannot match these.
-_HAS_USAGE = re.compile(rb'"usage": ?\{')
+_WORTH_READING = re.compile(rb'"(?:usage|error)": ?\{')
 _IS_LAST = re.compile(
     rb'^data: ?(?:\[DONE\]|\{"error")'
     rb"|^event: ?(?:message_stop|error|response\.(?:completed|incomplete|failed))",
@@ -36,9 +36,19 @@ class _Usage(msgspec.Struct):
     cache_creation_input_tokens: int | None = None
 
 
+class Failure(msgspec.Struct):
+    message: str = "the worker failed"
+    code: int | str | None = None
+
+    @property
+    def status(self) -> int:
+        return self.code if isinstance(self.code, int) and 400 <= self.code < 600 else 500
+
+
 class _Payload(msgspec.Struct):
     id: str | None = None
     usage: _Usage | None = None
+    error: Failure | None = None
     choices: list[msgspec.Raw] | None = None
     response: "_Payload | None" = None
     message: "_Payload | None" = None
@@ -51,7 +61,10 @@ class Answer:
     """`hide_usage` drops the usage chunk that only the router asked for."""
 
     def __init__(self, api: Api | None, hide_usage: bool = False) -> None:
+        # How many chunks held data, as opposed to keep-alive comments.
+        self.data_chunks = 0
         self.has_token = False
+        self.failure: Failure | None = None
         self.usage: Usage | None = None
         self.id: str | None = None
         self._api = api
@@ -76,12 +89,15 @@ class Answer:
                 return b""
             chunk = bytes(self._partial[: end + 2])
             del self._partial[: end + 2]
-        self._last = chunk
-        if not self.has_token:
+        if b"data:" not in chunk:
+            return chunk
+        self.data_chunks += 1
+        self._last = passed = chunk
+        if _WORTH_READING.search(chunk):
+            passed = b"".join([event for event in _events(chunk) if self._passes(event)])
+        if not (self.has_token or self.failure):
             self._read_opening(chunk)
-        if _HAS_USAGE.search(chunk):
-            return b"".join([event for event in _events(chunk) if self._passes(event)])
-        return chunk
+        return passed
 
     def _read_opening(self, chunk: bytes) -> None:
         if self._api is not Api.RESPONSES:
@@ -92,7 +108,7 @@ class Answer:
             self._read(_events(chunk)[0].partition(b"data:")[2])
 
     def _passes(self, event: bytes) -> bool:
-        payload = self._read(event.partition(b"data:")[2]) if _HAS_USAGE.search(event) else None
+        payload = self._read(event.partition(b"data:")[2]) if _WORTH_READING.search(event) else None
         return not (self._hide_usage and payload and payload.choices == [])
 
     def _read(self, text: bytes) -> _Payload | None:
@@ -102,6 +118,7 @@ class Answer:
             return None
         payload = payload.response or payload.message or payload
         self.id = self.id or payload.id
+        self.failure = self.failure or payload.error
         if payload.usage:
             self.usage = _merge(payload.usage, self.usage)
         return payload

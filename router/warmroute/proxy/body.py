@@ -1,6 +1,7 @@
 """Parses and checks request bodies, and edits whole top-level fields without touching the rest."""
 
 import gc
+import re
 from collections.abc import Mapping
 from types import NoneType
 from typing import Any
@@ -42,6 +43,9 @@ _PROMPT: dict[Api, tuple[str, tuple[type, ...]]] = {
 }
 _CONTENT = (str, list, NoneType)
 
+# What JavaScript sends after cutting an emoji in two. The decoder calls it a truncated body.
+_LONE_SURROGATE = re.compile(rb"\\ud[89ab][0-9a-f]{2}(?!\\ud[c-f])", re.IGNORECASE)
+
 _split_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
@@ -52,7 +56,8 @@ def parse_body(raw: bytes) -> Body:
     except RecursionError:
         raise ApiError(400, too_deep) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
-        raise ApiError(400, f"the body is not valid JSON: {error}") from None
+        cause = "it has half of a surrogate pair" if _LONE_SURROGATE.search(raw) else error
+        raise ApiError(400, f"the body is not valid JSON: {cause}") from None
     if not isinstance(body, dict):
         raise ApiError(400, f"the body must be a JSON object, not {_NAMES[type(body)]}")
     level = [body]

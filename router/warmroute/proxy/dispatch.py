@@ -53,16 +53,20 @@ class Dispatcher:
         failures = 0
         while failures < _MAX_FAILURES and (candidates := usable(untried)):
             self._tally.retries += failure is not None
-            ticket = await self._gate.enter(job, untried, call.arrived) if job else None
+            # Broken workers look idle, so after a failure those that answer come first.
+            open_to = _most_reliable(candidates, failures) if failures else untried
+            ticket = await self._gate.enter(job, open_to, call.arrived) if job else None
             if ticket:
-                worker = next(worker for worker in untried if worker.target is ticket.target)
+                worker = next(worker for worker in open_to if worker.target is ticket.target)
             else:
-                worker = candidates[lowest([w.in_flight for w in candidates], self._rng)]
+                open_to = usable(open_to)
+                worker = open_to[lowest([w.in_flight for w in open_to], self._rng)]
             try:
                 return await self._attempt(call, worker, ticket)
             except NoAnswer as error:
                 log.debug("%s failed on %s", call.headers["x-request-id"], worker.name)
                 failure = error
+                worker.note_failure()
             # A refused connection did no harm, so any number of dead workers may be passed over.
             failures += worker.health is not Health.DOWN or failure.response.status != 503
             # The worker may just have closed an idle connection, so the last one gets another go.
@@ -78,7 +82,6 @@ class Dispatcher:
         def first_token() -> None:
             if ticket and ticket.job.streamed:
                 self._scheduler.first_token(ticket, time.monotonic())
-                self._gate.admit()
 
         relay = Relay(call, worker, first_token)
         try:
@@ -90,10 +93,11 @@ class Dispatcher:
             return await relay.run(self._session, call.body_for(worker, ticket))
         finally:
             answer = relay.answer
+            if relay.status == 200:
+                worker.failures = 0
             if ticket:
                 now = time.monotonic()
                 self._scheduler.release(ticket, relay.status == 200, answer.usage, now)
-                self._gate.admit()
                 finished = Finished(call, worker, ticket, relay.status, answer.usage, now)
                 for observer in self.observers:
                     observer(finished)
@@ -102,3 +106,10 @@ class Dispatcher:
                 self._responses[answer.id] = worker
                 if len(self._responses) > _REMEMBERED_RESPONSES:
                     self._responses.popitem(last=False)
+
+
+def _most_reliable(workers: list[Worker], failures: int) -> list[Worker]:
+    clean = [worker for worker in workers if not worker.failures] or workers
+    if failures < _MAX_FAILURES - 1:
+        return clean
+    return [worker for worker in clean if worker.progress] or clean

@@ -5,7 +5,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from warmroute.fleet.worker import Worker, usable
+from warmroute.fleet.worker import Health, Worker, usable
 from warmroute.proxy.errors import ApiError
 from warmroute.scheduling.request import Job, Request, Ticket
 from warmroute.scheduling.scheduler import TICK_SECONDS, QueueFull, Scheduler
@@ -23,7 +23,7 @@ class Gate:
     def __init__(self, scheduler: Scheduler, fleet: Sequence[Worker]) -> None:
         self._scheduler = scheduler
         self._fleet = fleet
-        self._states: list[object] = []
+        self._states: list[tuple[Health, bool]] = []
         self._waiters: dict[Request, _Waiter] = {}
         self._tick: asyncio.TimerHandle | None = None
 
@@ -42,23 +42,11 @@ class Gate:
             raise ApiError(503, NO_WORKER)
         return request.ticket
 
-    def admit(self) -> None:
-        """Call whenever a worker may have gained room."""
-        if not self._waiters:
-            return
-        now = time.monotonic()
-        if (states := [(w.health, w.draining) for w in self._fleet]) != self._states:
-            self._states = list(states)
-            self._retarget(now)
-        for request in self._scheduler.admit(now):
-            self._waiters.pop(request).done.set()
-
     async def _wait(self, request: Request, workers: Sequence[Worker]) -> None:
         if not self._waiters:
             self._states = []
         self._waiters[request] = waiter = _Waiter(workers, asyncio.Event())
-        if self._tick is None:
-            self._on_tick()
+        self._tick = self._tick or asyncio.get_running_loop().call_later(TICK_SECONDS, self._admit)
         try:
             await waiter.done.wait()
         except asyncio.CancelledError:
@@ -68,10 +56,14 @@ class Gate:
                 self._scheduler.release(request.ticket, False, None, time.monotonic())
             raise
 
-    def _on_tick(self) -> None:
-        loop = asyncio.get_running_loop()
-        self._tick = loop.call_later(TICK_SECONDS, self._on_tick) if self._waiters else None
-        self.admit()
+    def _admit(self) -> None:
+        loop, now = asyncio.get_running_loop(), time.monotonic()
+        self._tick = loop.call_later(TICK_SECONDS, self._admit) if self._waiters else None
+        if (states := [(w.health, w.draining) for w in self._fleet]) != self._states:
+            self._states = states
+            self._retarget(now)
+        for request in self._scheduler.admit(now):
+            self._waiters.pop(request).done.set()
 
     def _retarget(self, now: float) -> None:
         for request, waiter in list(self._waiters.items()):

@@ -1,5 +1,6 @@
 """From an HTTP request to a call, the job that it is for the scheduler, and its workers."""
 
+import asyncio
 import codecs
 from collections.abc import Callable, Sequence
 
@@ -11,6 +12,7 @@ from warmroute.api import Api, Body
 from warmroute.fleet.fleet import Fleet
 from warmroute.fleet.worker import Worker, usable
 from warmroute.prompt.breakpoints import BadLifetime, breakpoints, may_have_marks
+from warmroute.prompt.estimate import estimate
 from warmroute.prompt.opening import opening
 from warmroute.prompt.prompt import Prompt
 from warmroute.prompt.reader import PromptReader
@@ -23,6 +25,9 @@ from warmroute.scheduling.request import Job
 # As on the hosted APIs, a mark on a shorter prefix does nothing.
 _MIN_RETAINED_TOKENS = 1024
 _MAX_BREAKPOINTS = 4
+# From this size, a rough count first checks that the prompt is worth tokenizing.
+_HUGE_BODY_BYTES = 4 << 20
+_ESTIMATE_ERROR = 4
 
 # Returns the top-level fields to replace before a prompt is tokenized and sent; usually none.
 Editor = Callable[[Call, Body], Body]
@@ -61,10 +66,18 @@ class Intake:
         message = f"The model `{model[:200]}` does not exist. Served: {', '.join(served)}."
         raise ApiError(404, message, "model")
 
-    async def job(self, call: Call, body: Body, workers: Sequence[Worker]) -> Job:
-        """Also notes in the call what the worker will be asked for on the router's behalf."""
+    async def job(self, call: Call, body: Body, workers: Sequence[Worker]) -> Job | None:
+        """Also notes in the call what the worker will be asked for on the router's behalf.
+
+        None for a prompt that no worker can take. One of them will refuse it in its own words.
+        """
         api, first = call.api, (usable(workers) or workers)[0]
         assert api and first.reader and first.models
+        if len(call.raw) > _HUGE_BODY_BYTES:
+            rough = await asyncio.to_thread(estimate, body)
+            longest = max(worker.models.max_tokens for worker in workers if worker.models)
+            if rough.token_count > _ESTIMATE_ERROR * longest:
+                return None
         if self.editor and (edits := self.editor(call, body)):
             call.unedited, call.raw = call.raw, with_fields(call.raw, call.names, edits)
             call.names, body = call.names.union(edits), body | edits

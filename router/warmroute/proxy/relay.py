@@ -42,6 +42,8 @@ class Relay:
     @property
     def status(self) -> int:
         """How the attempt ended, with 499 for a client that left."""
+        if self.answer.failure:
+            return self.answer.failure.status
         # Clients hang up on the last event, without waiting for the stream to close.
         return 200 if self.answer.complete else self._status
 
@@ -87,10 +89,14 @@ class Relay:
 
     async def _relay_stream(self, upstream: aiohttp.ClientResponse) -> web.StreamResponse:
         answer, worker, read = self.answer, self._worker, upstream.content.readany
-        waiting = True
+        waiting, seen = True, 0
         while chunk := await read():
             events = answer.feed(chunk)
-            if answer.has_token:
+            if answer.failure and self._stream is None and answer.failure.status >= 500:
+                # vLLM has said 200 by the time that its engine fails in prefill.
+                return await self._fail(ApiError(answer.failure.status, answer.failure.message))
+            if answer.has_token and answer.data_chunks > seen:
+                seen = answer.data_chunks
                 worker.progress += 1
                 if waiting:
                     waiting = False

@@ -1,12 +1,9 @@
 """When a request is better off waiting in the router. docs/scheduling.md gives the reasoning.
 
 Once conversations outgrow the caches, each cold one that is let in evicts another, which comes
-back cold in its turn. Holding it keeps the others warm, until a conversation ends or pauses long.
+back cold in its turn. Holding it keeps the others warm, until one ends or takes a long pause.
 """
 
-from collections.abc import Sequence
-
-from warmroute.index.view import Match
 from warmroute.scheduling.policies import Choice
 from warmroute.scheduling.rates import prefill_work
 from warmroute.scheduling.target import Target
@@ -15,48 +12,58 @@ from warmroute.scheduling.transfer import TRIAL_TOKENS, Plan, load_seconds
 USABLE_CACHE = 0.95
 # Below this share of requests that continue a conversation, there is little to keep warm.
 _CONVERSATIONAL = 0.6
-K = 2.0
-SMALL = 0.25
-LINK = 0.5
-QUEUE = 1.0
-WARM = 0.5
+# A request with this share of its prompt on a GPU goes at once, before that is evicted too.
+_WARM_SHARE = 0.5
+_SHORT_SECONDS = 0.25
+# An eviction is paid for twice: by the request let in, and by its victim on return.
+_SWAPS = 2.0
+# A full worker is given a cold request only when it can start on it, since a request that waits
+# there pins memory and blocks warm ones. These margins keep its link and GPU from idling.
+_LINK_SECONDS = 0.5
+_QUEUE_SECONDS = 1.0
+# The same for a worker that has memory to spare.
+_LONG_QUEUE_SECONDS = 5.0
 
 
 def open_targets(choice: Choice) -> list[bool] | None:
-    """Which workers have room for the request. None if it need not wait for room."""
+    """Which workers can take the request now. None if there is no reason to ask."""
+    if max([match.cached_tokens for match in choice.matches]) >= _WARM_SHARE * choice.tokens:
+        return None
+    ways = list(zip(choice.targets, choice.plans, strict=True))
+    if all(_swamped(target, plan, choice.now) for target, plan in ways):
+        return [False] * len(ways)
     if choice.habits.continuing < _CONVERSATIONAL:
         return None
-    if max([match.cached_tokens for match in choice.matches]) >= WARM * choice.tokens:
-        return None
-    return [
-        _has_room(choice, target, match, plan)
-        for target, match, plan in zip(choice.targets, choice.matches, choice.plans, strict=True)
-    ]
-
-
-def _has_room(choice: Choice, target: Target, match: Match, plan: Plan) -> bool:
-    load, now = target.load, choice.now
     own = choice.conversation.own(choice.tokens)
+    return [_has_room(target, plan, own, choice.now) for target, plan in ways]
+
+
+def _swamped(target: Target, plan: Plan, now: float) -> bool:
+    return target.load.queue.backlog(now) > _LONG_QUEUE_SECONDS and plan.seconds > _SHORT_SECONDS
+
+
+def _has_room(target: Target, plan: Plan, own: int, now: float) -> bool:
+    load = target.load
     room = USABLE_CACHE * load.capacity - load.tokens - own
-    if load.resting_tokens <= room:
+    if load.resting_tokens <= room or plan.seconds < _SHORT_SECONDS:
         return True
-    seconds = plan.work * target.rates.prefill.scale
-    if seconds + plan.load_seconds < SMALL:
-        return True
-    if room < 0 or (plan.pool_tokens and load.link.backlog(now) > LINK):
+    if (room < 0 and load.requests) or load.queue.backlog(now) > _QUEUE_SECONDS:
         return False
-    if load.queue.backlog(now) > QUEUE:
+    if plan.pool_tokens and load.link.backlog(now) > _LINK_SECONDS:
         return False
-    harm = K * (seconds * (1 + load.requests) + plan.load_seconds)
-    return harm < choice.habits.mean_rest or harm < now - load.evicted_since(room)
+    # A conversation that has rested this long will probably rest as long again.
+    stall = (plan.seconds - plan.load_seconds) * load.requests
+    return now - load.evicted_since(room) > _SWAPS * (plan.seconds + stall)
 
 
 def awaits_pool(choice: Choice, best: int) -> bool:
     """Whether the best worker would recompute a prefix that it could soon load."""
     target, plan = choice.targets[best], choice.plans[best]
+    if target.pool is None:
+        return False
     for leader, match in zip(choice.targets, choice.matches, strict=True):
-        gained = match.cached_tokens - plan.reused_tokens
-        if gained <= TRIAL_TOKENS or leader is target or leader.pool is not target.pool:
+        gained = match.cached_tokens - max(plan.reused_tokens, choice.matches[best].pool_tokens)
+        if gained <= TRIAL_TOKENS or leader.pool is not target.pool:
             continue
         if (wait := leader.load.pool_wait(match.keys, match.blocks, choice.now)) is not None:
             recompute = prefill_work(match.cached_tokens, plan.reused_tokens)
@@ -64,7 +71,3 @@ def awaits_pool(choice: Choice, best: int) -> bool:
             # As everywhere, a recompute also delays whatever arrives next.
             return wait + load_seconds(target, gained, recompute) < 2 * recompute
     return False
-
-
-def may_await_pool(targets: Sequence[Target]) -> bool:
-    return any(target.load.writes for target in targets)

@@ -18,6 +18,7 @@ _SHORTEST_REST, _LONGEST_REST = 60.0, 600.0
 _LEARNING_RATE = 0.02
 # Enough of a prompt's head to cover any system prompt and tool list.
 _HEAD_BLOCKS = 4096
+_SYSTEM_TOKENS = 32_768
 
 
 @dataclass(slots=True, eq=False)
@@ -65,7 +66,8 @@ class Conversations:
             return self._begin(keys, block_size)
         conversation = self._by_mark[mark]
         habits.mean_rest += (now - self._resting[conversation] - habits.mean_rest) * _LEARNING_RATE
-        self._end_rest(conversation, returned=True)
+        habits.returning += (1 - habits.returning) * _LEARNING_RATE
+        self._end_rest(conversation)
         return conversation
 
     def run(self, conversation: Conversation, load: Load, tokens: int) -> None:
@@ -83,11 +85,15 @@ class Conversations:
         self, conversation: Conversation, keys: Sequence[int], opening: int, now: float
     ) -> None:
         assert conversation.home
+        # The last block may hold the generation prompt, which the next turn can spell otherwise.
+        marks = [key ^ opening for key in keys[-2:]]
+        # Nothing could tell this one from a twin with the same prompt, so they count as one.
+        if marks and (twin := self._by_mark.get(marks[-1])):
+            self._end_rest(twin)
+            self.end(twin)
         conversation.home.rests[conversation] = Rest(now, conversation.tokens)
         conversation.home.resting_tokens += conversation.tokens
         self._resting[conversation] = now
-        # The last block may hold the generation prompt, which the next turn can spell otherwise.
-        marks = [key ^ opening for key in keys[-2:]]
         conversation.marks = (*marks, opening) if opening else tuple(marks)
         self._by_mark.update(dict.fromkeys(conversation.marks, conversation))
 
@@ -99,12 +105,16 @@ class Conversations:
     def _begin(self, keys: Sequence[int], block_size: int) -> Conversation:
         if not keys:
             return Conversation(0, None)
-        _, other = self._families.get(keys[0], (None, ()))
+        sibling, other = self._families.get(keys[0], (None, ()))
         # Keys are chained, so two prompts agree up to some block and never again.
         shared = bisect_left(
             range(min(len(keys), len(other))), True, key=lambda at: keys[at] != other[at]
         )
         conversation = Conversation(shared * block_size, keys[0])
+        # The first of a family could not know what it would share. A fork, which repeats
+        # nearly all of its parent, leaves the parent to answer for that.
+        if sibling and not sibling.shared_tokens and shared * block_size <= _SYSTEM_TOKENS:
+            sibling.shared_tokens = shared * block_size
         self._families[keys[0]] = conversation, array("Q", keys[:_HEAD_BLOCKS])
         return conversation
 
@@ -114,10 +124,11 @@ class Conversations:
             conversation, since = next(iter(self._resting.items()))
             if now - since < longest and len(self._resting) < _MAX_RESTING:
                 return
-            self._end_rest(conversation, returned=False)
+            self.habits.returning *= 1 - _LEARNING_RATE
+            self._end_rest(conversation)
             self.end(conversation)
 
-    def _end_rest(self, conversation: Conversation, returned: bool) -> None:
+    def _end_rest(self, conversation: Conversation) -> None:
         assert conversation.home
         del conversation.home.rests[conversation]
         conversation.home.resting_tokens -= conversation.tokens
@@ -125,4 +136,3 @@ class Conversations:
         for mark in conversation.marks:
             if self._by_mark.get(mark) is conversation:
                 del self._by_mark[mark]
-        self.habits.returning += (returned - self.habits.returning) * _LEARNING_RATE

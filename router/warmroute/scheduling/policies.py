@@ -23,19 +23,18 @@ class Choice:
     targets: Sequence[Target]
     matches: Sequence[Match]
     plans: Sequence[Plan]
+    # How many requests for the model are held, and whether this one may be.
+    held: int
+    may_hold: bool
     now: float
 
 
 class Policy(Protocol):
-    def scores(self, choice: Choice) -> Sequence[float]:
-        """One for each target. The lowest wins, and ties are broken at random."""
-
-    def admits(self, choice: Choice) -> Sequence[bool] | None:
-        """Which targets may take the request now; None for all. With none of them, it is held."""
-        return None
+    def scores(self, choice: Choice) -> Sequence[float] | None:
+        """One for each target: the lowest wins, ties at random. None holds the request."""
 
 
-class RoundRobin(Policy):
+class RoundRobin:
     """Takes the worker that has waited longest for a turn, which survives workers dropping out."""
 
     def __init__(self) -> None:
@@ -49,7 +48,7 @@ class RoundRobin(Policy):
         return [target is not chosen for target in choice.targets]
 
 
-class LeastRequests(Policy):
+class LeastRequests:
     def scores(self, choice: Choice) -> Sequence[float]:
         return [target.load.requests for target in choice.targets]
 

@@ -51,17 +51,17 @@ class Speed:
     def __init__(self, shared: Gauge) -> None:
         self._shared = shared
         self._own = Gauge()
+        self._known = False
 
     @property
     def scale(self) -> float:
-        own, shared = self._own, self._shared.scale
-        if len(own.samples) < _OWN_SAMPLES or 1 / _OWN_RATIO < own.scale / shared < _OWN_RATIO:
-            return shared
-        return own.scale
+        own, shared = self._own.scale, self._shared.scale
+        return own if self._known and not 1 / _OWN_RATIO < own / shared < _OWN_RATIO else shared
 
     def observe(self, work: float, seconds: float) -> None:
         self._own.observe(work, seconds)
         self._shared.observe(work, seconds)
+        self._known = len(self._own.samples) >= _OWN_SAMPLES
 
 
 class Loads:

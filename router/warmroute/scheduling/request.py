@@ -71,4 +71,6 @@ class Request:
     arrived: float
     matches: Sequence[Match]
     matched_at: float
+    # Its place among those held.
+    rank: float = 0.0
     ticket: Ticket | None = None

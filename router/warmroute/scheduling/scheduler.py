@@ -1,20 +1,21 @@
-"""Admits and places requests, and keeps the books. The server and the simulator both run this."""
+"""Admits and places requests. The server and the simulator both run this."""
 
-import math
 from collections import OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
 from random import Random
 
 from warmroute.index.pool import PoolHints
 from warmroute.index.view import Index, Match
+from warmroute.scheduling import booking
 from warmroute.scheduling.conversations import Conversations
 from warmroute.scheduling.cost import TimeCost
-from warmroute.scheduling.load import Load, Write
+from warmroute.scheduling.held import HeldQueue
+from warmroute.scheduling.load import Load
 from warmroute.scheduling.policies import Choice, LeastRequests, Policy, RoundRobin, lowest
-from warmroute.scheduling.rates import ModelRates, Rates, decode_work, prefill_work
+from warmroute.scheduling.rates import ModelRates, Rates
 from warmroute.scheduling.request import Job, Request, Ticket, Usage
 from warmroute.scheduling.target import Target, Tiers
-from warmroute.scheduling.transfer import TRIAL_TOKENS, load_seconds, plan
+from warmroute.scheduling.transfer import plan
 
 POLICIES: dict[str, Callable[[], Policy]] = {
     "warmroute": TimeCost,
@@ -23,9 +24,9 @@ POLICIES: dict[str, Callable[[], Policy]] = {
 }
 
 # How often `admit` must be called while requests are held.
-TICK_SECONDS = 0.1
-_TRIAL_SECONDS = 30.0
-_LOOKAHEAD = 4
+TICK_SECONDS = 0.2
+# If this many in turn must go on waiting, so must those behind them.
+_LOOKAHEAD = 3
 _MAX_HINTS = 100_000
 
 
@@ -38,19 +39,18 @@ class Scheduler:
         self, policy: Policy, rng: Random, max_hold: float = 60.0, max_queue: int = 4096
     ) -> None:
         self.index = Index()
+        self.held = 0
         self._policy = policy
         self._rng = rng
-        self._max_hold = max_hold
+        # The last tick before the limit lets a request go.
+        self._patience = max_hold - TICK_SECONDS
         self._max_queue = max_queue
-        self._held: dict[Request, None] = {}
         self._hinted: OrderedDict[int, Target] = OrderedDict()
+        self._pools: defaultdict[int, PoolHints] = defaultdict(PoolHints)
+        # By model.
+        self._queues: defaultdict[str, HeldQueue] = defaultdict(HeldQueue)
         self._rates: defaultdict[str, ModelRates] = defaultdict(ModelRates)
         self._conversations: defaultdict[str, Conversations] = defaultdict(Conversations)
-        self._pools: defaultdict[int, PoolHints] = defaultdict(PoolHints)
-
-    @property
-    def held(self) -> int:
-        return len(self._held)
 
     def add_target(self, name: str) -> Target:
         """A worker of which nothing is known yet. `reset_target` makes it usable."""
@@ -86,24 +86,28 @@ class Scheduler:
         block_size = targets[0].cache.block_size
         conversation = conversations.wake(matches[0].keys, block_size, job.opening, now)
         request = Request(job, targets, conversation, arrived or now, matches, now)
-        if not self._try_place(request, now):
-            if len(self._held) >= self._max_queue:
+        choice = self._try_place(request, now)
+        if request.ticket is None:
+            if self.held >= self._max_queue:
                 conversations.end(conversation)
                 raise QueueFull
-            self._held[request] = None
+            self._queues[job.model].add(request, min([way.seconds for way in choice.plans]))
+            self.held += 1
         return request
 
     def admit(self, now: float) -> list[Request]:
-        """The held requests that have a ticket now. Call it after each first token and release."""
+        """The held requests that have a ticket now."""
         admitted = []
-        refusals = 0
-        for request in self._held:
-            if self._try_place(request, now):
-                admitted.append(request)
-            elif (refusals := refusals + 1) == _LOOKAHEAD:
-                break
-        for request in admitted:
-            del self._held[request]
+        for queue in self._queues.values():
+            refusals = 0
+            for request in queue.in_turn(overdue=now - self._patience):
+                self._try_place(request, now)
+                if request.ticket:
+                    queue.remove(request)
+                    self.held -= 1
+                    admitted.append(request)
+                elif (refusals := refusals + 1) == _LOOKAHEAD:
+                    break
         return admitted
 
     def retarget(self, request: Request, targets: Sequence[Target], now: float) -> None:
@@ -113,143 +117,54 @@ class Scheduler:
 
     def withdraw(self, request: Request) -> None:
         """A held request is no longer wanted."""
-        del self._held[request]
+        self._queues[request.job.model].remove(request)
+        self.held -= 1
         self._conversations[request.job.model].end(request.conversation)
 
     def first_token(self, ticket: Ticket, now: float) -> None:
         """A stream has begun, so its prompt is computed."""
-        ticket.first_token_at = now
-        ticket.prefill_seconds = ticket.target.load.queue.first_token(ticket.prefill, now)
-        if write := ticket.write:
-            write.done_at, write.certain = now + write.seconds, True
-        self._computed(ticket, now)
+        booking.mark_first_token(ticket, now)
 
     def release(self, ticket: Ticket, answered: bool, usage: Usage | None, now: float) -> None:
-        target, job = ticket.target, ticket.job
         if usage:
-            _learn(ticket, usage, now)
-        conversations = self._conversations[job.model]
+            booking.learn(ticket, usage, now)
+        conversations = self._conversations[ticket.job.model]
         conversations.stop(ticket.conversation)
-        if ticket.first_token_at is None:
-            target.load.queue.remove(ticket.prefill, now)
-            if ticket.write and not (answered and ticket.write.certain):
-                ticket.write.done_at, ticket.write.certain = now, True
-            if not answered:
-                if ticket.load:
-                    target.load.link.remove(ticket.load, now)
-                target.cache.retract(ticket.claim)
-                conversations.end(ticket.conversation)
-                return
-            self._computed(ticket, now)
-        conversations.rest(ticket.conversation, ticket.match.keys, job.opening, now)
+        if booking.close(ticket, answered, now):
+            conversations.rest(ticket.conversation, ticket.match.keys, ticket.job.opening, now)
+        else:
+            conversations.end(ticket.conversation)
 
     def _lookup(self, job: Job, targets: Sequence[Target], now: float) -> list[Match]:
         return self.index.lookup(job.prompt, job.adapter, job.salt, targets, now)
 
-    def _try_place(self, request: Request, now: float) -> bool:
-        job, targets = request.job, request.targets
-        tokens = job.prompt.token_count
-        plans = [plan(tokens, m, t, now) for m, t in zip(request.matches, targets, strict=True)]
+    def _try_place(self, request: Request, now: float) -> Choice:
+        """Gives the request a ticket, unless the policy holds it."""
+        job, targets, matches = request.job, request.targets, request.matches
+        tokens, conversations = job.prompt.token_count, self._conversations[job.model]
         choice = Choice(
-            tokens,
-            request.conversation,
-            self._hinted.get(job.hint),
-            self._conversations[job.model].habits,
-            targets,
-            request.matches,
-            plans,
-            now,
+            tokens=tokens,
+            conversation=request.conversation,
+            hinted=self._hinted.get(job.hint),
+            habits=conversations.habits,
+            targets=targets,
+            matches=matches,
+            plans=[plan(tokens, m, t, now) for m, t in zip(matches, targets, strict=True)],
+            held=len(self._queues[job.model]),
+            may_hold=request.arrived > now - self._patience,
+            now=now,
         )
-        overdue = now - request.arrived >= self._max_hold - TICK_SECONDS
-        admits = None if overdue else self._policy.admits(choice)
-        if admits is not None and not any(admits):
-            return False
+        if (scores := self._policy.scores(choice)) is None:
+            return choice
         if request.matched_at != now:
             # A lookup is too dear for every tick, so it is repeated only when it would matter.
-            request.matches, request.matched_at = self._lookup(job, targets, now), now
+            self.retarget(request, targets, now)
             return self._try_place(request, now)
-        scores = self._policy.scores(choice)
-        if admits is not None:
-            scores = [score if ok else math.inf for score, ok in zip(scores, admits, strict=True)]
-        request.ticket = self._book(job, choice, scores)
-        return True
-
-    def _book(self, job: Job, choice: Choice, scores: Sequence[float]) -> Ticket:
-        chosen, now = lowest(scores, self._rng), choice.now
-        target, match, way = choice.targets[chosen], choice.matches[chosen], choice.plans[chosen]
-        load, rates = target.load, target.rates
-        self._conversations[job.model].run(choice.conversation, load, choice.tokens)
-        queued = load.queue.wait(now) > 0
-        to_first_token = rates.first_token_seconds(way.work)
-        loading = None
-        if way.pool_tokens:
-            to_first_token += load.link.backlog(now) + way.load_seconds
-            loading = load.link.add(way.load_seconds, 0, False, now)
-        prefill = load.queue.add(way.work * rates.prefill.scale, to_first_token, job.streamed, now)
-        limit = None
-        if way.declines_pool:
-            limit = match.host_tokens - match.cached_tokens
-            # A pool that is never read would never be seen to recover.
-            if (
-                match.pool_tokens > match.host_tokens
-                and now - rates.loads.tried_at > _TRIAL_SECONDS
-            ):
-                rates.loads.tried_at = now
-                limit += TRIAL_TOKENS
+        request.ticket = ticket = booking.book(job, choice, scores, lowest(scores, self._rng))
+        conversations.run(request.conversation, ticket.target.load, tokens)
         if job.hint:
-            self._hinted[job.hint] = target
+            self._hinted[job.hint] = ticket.target
             self._hinted.move_to_end(job.hint)
             if len(self._hinted) > _MAX_HINTS:
                 self._hinted.popitem(last=False)
-        write = None
-        if target.pool and (cold := choice.tokens - way.reused_tokens) > TRIAL_TOKENS:
-            seconds = load_seconds(target, cold, way.work * rates.prefill.scale)
-            start, done_at = match.blocks, now + prefill.expected_wait + seconds
-            load.forget_writes(now)
-            load.writes.append(
-                write := Write(match.keys, start, seconds, done_at, not job.streamed)
-            )
-        claim = target.cache.claim(match.keys, match.blocks)
-        return Ticket(
-            job,
-            target,
-            match,
-            way,
-            choice,
-            scores,
-            choice.conversation,
-            claim,
-            prefill,
-            loading,
-            write,
-            limit,
-            queued,
-        )
-
-    def _computed(self, ticket: Ticket, now: float) -> None:
-        target = ticket.target
-        target.cache.fulfil(ticket.claim)
-        if ticket.load:
-            target.load.link.remove(ticket.load, now)
-        if target.pool:
-            target.pool.record(ticket.match.keys, target.cache.block_size, now)
-
-
-def _learn(ticket: Ticket, usage: Usage, now: float) -> None:
-    rates, way = ticket.target.rates, ticket.plan
-    cached = ticket.cached_tokens if usage.cached_tokens is None else usage.cached_tokens
-    if way.pool_tokens and usage.cached_tokens is not None:
-        rates.loads.observe_outcome(way.pool_tokens, cached - ticket.match.host_tokens)
-    prefill = prefill_work(usage.prompt_tokens, min(cached, usage.prompt_tokens))
-    # The first output token comes with the prefill.
-    decode = decode_work(max(usage.output_tokens - 1, 0), ticket.target.load.tokens)
-    rates.observe_output(usage.output_tokens)
-    # Time spent loading says nothing about the speed of prefill.
-    loaded = ticket.target.pool is not None and cached > ticket.match.host_tokens + TRIAL_TOKENS
-    if ticket.first_token_at is not None:
-        if not loaded:
-            rates.observe_prefill(prefill, ticket.prefill_seconds)
-        if decode:
-            rates.decode.observe(decode, now - ticket.first_token_at)
-    elif not (ticket.queued or loaded):
-        rates.observe_whole(prefill, decode, now - ticket.prefill.sent)
+        return choice

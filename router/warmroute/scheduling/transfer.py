@@ -12,6 +12,7 @@ _HOST_TOKEN_WORK = 5e-6
 _UNTIMED_SHARE = 0.25
 # Smaller loads are never declined. They cost little, and keep the pool's speed measured.
 TRIAL_TOKENS = 1024
+_TRIAL_SECONDS = 30.0
 
 
 class Plan(NamedTuple):
@@ -20,6 +21,8 @@ class Plan(NamedTuple):
     reused_tokens: int
     # Reference seconds on the GPU.
     work: float
+    # Real seconds for that and for the load from the pool, without waits.
+    seconds: float
     pool_tokens: int = 0
     load_seconds: float = 0.0
     declines_pool: bool = False
@@ -31,21 +34,34 @@ def load_seconds(target: Target, tokens: int, recompute_seconds: float) -> float
 
 
 def plan(tokens: int, match: Match, target: Target, now: float) -> Plan:
-    local = match.host_tokens
+    local, scale = match.host_tokens, target.rates.prefill.scale
     work = prefill_work(tokens, local) + (local - match.cached_tokens) * _HOST_TOKEN_WORK
     if target.pool is None:
-        return Plan(local, work)
+        return Plan(local, work, work * scale)
     # The pool may hold more than we know of, so a slow one is declined even without a hint.
     reach = match.pool_tokens if match.pool_tokens > local else tokens
-    rates, load = target.rates, target.load
-    saved = prefill_work(reach, local)
-    recompute = saved * rates.prefill.scale
-    seconds = load_seconds(target, reach - local, recompute)
+    load, saved = target.load, prefill_work(reach, local)
+    loading = load_seconds(target, reach - local, saved * scale)
     # A load delays only its own request; a recompute also stalls each request that is running.
-    alternative = load.queue.backlog(now) + recompute * (1 + load.requests)
-    if load.link.backlog(now) + seconds > alternative and reach - local > TRIAL_TOKENS:
-        return Plan(local, work, declines_pool=True)
+    alternative = load.queue.backlog(now) + saved * scale * (1 + load.requests)
+    if load.link.backlog(now) + loading > alternative and reach - local > TRIAL_TOKENS:
+        return Plan(local, work, work * scale, declines_pool=True)
     if match.pool_tokens == local:
-        return Plan(local, work)
-    trust = rates.loads.trust
-    return Plan(reach if trust >= 0.5 else local, work - trust * saved, reach - local, seconds)
+        return Plan(local, work, work * scale)
+    trust = target.rates.loads.trust
+    work -= trust * saved
+    return Plan(
+        reach if trust >= 0.5 else local, work, work * scale + loading, reach - local, loading
+    )
+
+
+def load_limit(plan: Plan, match: Match, target: Target, now: float) -> int | None:
+    """The `max_load_tokens` that makes the worker follow the plan, if it needs one."""
+    if not plan.declines_pool:
+        return None
+    limit, loads = match.host_tokens - match.cached_tokens, target.rates.loads
+    # A pool that is never read would never be seen to recover.
+    if match.pool_tokens > match.host_tokens and now - loads.tried_at > _TRIAL_SECONDS:
+        loads.tried_at = now
+        limit += TRIAL_TOKENS
+    return limit
