@@ -1,6 +1,7 @@
 """The `warmroute` command."""
 
 import asyncio
+import json
 import logging
 import os
 import sys
@@ -10,6 +11,7 @@ from typing import Annotated
 
 import typer
 
+from warmroute.api import Api
 from warmroute.process import run_until_signal, set_up_logging
 from warmroute.settings import Settings, SettingsError, load_settings
 
@@ -106,6 +108,31 @@ def doctor(
     from warmroute.doctor.report import run_doctor
 
     if not asyncio.run(run_doctor(_settings(context, config))):
+        raise typer.Exit(1)
+
+
+@app.command()
+def explain(
+    before: Annotated[Path, typer.Argument(help="A request body, saved as JSON.")],
+    after: Annotated[Path, typer.Argument(help="The request that followed it.")],
+    tokenizer: Annotated[
+        str,
+        typer.Option(
+            metavar="ID_OR_FOLDER", envvar="WARMROUTE_TOKENIZER", help="The model's tokenizer."
+        ),
+    ],
+    api: Annotated[Api | None, typer.Option(help="By default, told from the bodies.")] = None,
+    chat_template: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="If vLLM is given one.")
+    ] = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print JSON.")] = False,
+) -> None:
+    """Say whether a request breaks the cache of the one before, and why. Exits with 1 if so."""
+    from warmroute.insights import explain as offline
+
+    result = offline.explain((before, after), tokenizer, api, chat_template)
+    print(json.dumps(result) if as_json else offline.describe(result))
+    if result["cause"] != "none":
         raise typer.Exit(1)
 
 

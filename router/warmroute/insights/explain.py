@@ -1,0 +1,138 @@
+"""`warmroute explain`: the diagnosis of two saved requests, with no router or worker."""
+
+import json
+import textwrap
+from pathlib import Path
+
+import msgspec
+
+from warmroute.api import Api, Body
+from warmroute.insights.causes import ADVICE, Cause, Finding
+from warmroute.insights.diagnosis import diagnose
+from warmroute.insights.history import Alignment
+from warmroute.insights.outline import outline
+from warmroute.prompt.encoder import MALFORMED, Encoder
+from warmroute.prompt.errors import TokenizerError, Unsupported
+from warmroute.prompt.keys import shared_tokens
+from warmroute.prompt.prompt import Prompt
+from warmroute.proxy.body import check_prompt, parse_body
+from warmroute.proxy.errors import ApiError
+from warmroute.settings import SettingsError
+
+_ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking", "image")
+_ANTHROPIC_FIELDS = ("system", "thinking", "output_config", "stop_sequences")
+
+
+def explain(
+    paths: tuple[Path, Path], tokenizer: str, api: Api | None, template: Path | None
+) -> Body:
+    """Raises `SettingsError` for input that it cannot use."""
+    bodies = [_read_body(path) for path in paths]
+    apis = [api or _api_of(body) for body in bodies]
+    if set(apis) == {Api.CHAT, Api.MESSAGES} and not any(map(_only_chat, bodies)):
+        apis = [Api.MESSAGES] * 2
+    encoder = _load(tokenizer, template)
+    old, new = (_encode(encoder, *each) for each in zip(apis, bodies, paths, strict=True))
+    if field := next((f for f in ("model", "cache_salt") if _differs(f, *bodies)), None):
+        finding, first = Finding(Cause.MODEL, field, f"the {field} changed"), 0
+    else:
+        first = shared_tokens(old.packed, new.packed)
+        aligned = Alignment(*map(outline, apis, bodies))
+        finding = diagnose(aligned, old.token_count - first, encoder)
+    broke = finding.cause is not Cause.NONE
+    return {
+        "cause": finding.cause,
+        "first_changed_token": first if broke else None,
+        "tokens_lost": old.token_count - first if broke else 0,
+        "advice": ADVICE[finding.cause],
+        "where": finding.where or None,
+        "detail": finding.detail or None,
+        "tokens_before": old.token_count,
+        "tokens_after": new.token_count,
+    }
+
+
+def describe(result: Body) -> str:
+    before, after = result["tokens_before"], result["tokens_after"]
+    if result["cause"] is Cause.NONE:
+        return (
+            f"No cache break: the second request ({after:,} tokens) reuses the first ({before:,})."
+        )
+    # Tool names come from the file, and must not steer the terminal.
+    detail = "".join(c if c.isprintable() else "?" for c in result["detail"])
+    place = f", in {result['where']}" if result["where"] else ""
+    return (
+        f"Cache break: {result['cause']} ({detail})\n"
+        f"First changed token: {result['first_changed_token']:,}{place}\n"
+        f"Tokens lost: {result['tokens_lost']:,} of {before:,}\n\n"
+        + textwrap.fill(result["advice"], 80)
+    )
+
+
+def _differs(field: str, before: Body, after: Body) -> bool:
+    old, new = before.get(field), after.get(field)
+    # A request without a model means the one that is served.
+    return old != new and (field != "model" or bool(old and new))
+
+
+def _read(path: Path) -> bytes:
+    try:
+        return path.read_bytes()
+    except OSError as error:
+        raise SettingsError(f"cannot read {path}: {error.strerror}") from None
+
+
+def _read_body(path: Path) -> Body:
+    try:
+        # Unlike msgspec, `json` reads a BOM and the UTF-16 that PowerShell writes.
+        return parse_body(msgspec.json.encode(json.loads(_read(path))))
+    except (ValueError, RecursionError) as error:
+        raise SettingsError(f"{path} is not valid JSON: {error}") from None
+    except ApiError as error:
+        raise SettingsError(f"{path}: {error}") from None
+
+
+def _api_of(body: Body) -> Api:
+    if "messages" not in body:
+        if "input" in body:
+            return Api.RESPONSES
+        return Api.COMPLETIONS if "prompt" in body else Api.CHAT
+    parts = [
+        part for message in _objects(body["messages"]) for part in _objects(message.get("content"))
+    ]
+    anthropic = (
+        any(name in body for name in _ANTHROPIC_FIELDS)
+        or any("input_schema" in tool for tool in _objects(body.get("tools")))
+        or any(part.get("type") in _ANTHROPIC_BLOCKS for part in parts)
+    )
+    return Api.MESSAGES if anthropic and not _only_chat(body) else Api.CHAT
+
+
+def _only_chat(body: Body) -> bool:
+    return any("function" in tool for tool in _objects(body.get("tools"))) or any(
+        "tool_calls" in message or message.get("role") in ("tool", "developer")
+        for message in _objects(body.get("messages"))
+    )
+
+
+def _objects(value: object) -> list[Body]:
+    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def _load(tokenizer: str, template: Path | None) -> Encoder:
+    try:
+        flags = {"chat_template": template.read_text("utf-8-sig")} if template else {}
+        return Encoder.load(tokenizer, {"manifest": {"flags": flags}})
+    except (OSError, UnicodeDecodeError) as error:
+        raise SettingsError(f"cannot read {template}: {error}") from None
+    except TokenizerError as error:
+        raise SettingsError(str(error)) from None
+
+
+def _encode(encoder: Encoder, api: Api, body: Body, path: Path) -> Prompt:
+    try:
+        check_prompt(body, api)
+        outline(api, body)
+        return encoder.encode(api, body)
+    except (ApiError, Unsupported, *MALFORMED) as error:
+        raise SettingsError(f"{path} cannot be tokenized as a {api} request: {error}") from None
