@@ -10,6 +10,7 @@ from pathlib import Path
 from warmroute.router import run_router
 from warmroute.settings import Settings
 from warmroute_bench.comparison import measure, print_comparison
+from warmroute_bench.harness.clients import run_clients
 from warmroute_bench.traffic import Workload
 from warmroute_bench.worker import SimWorker, WorkerConfig, write_tokenizer
 
@@ -54,6 +55,7 @@ async def run_demo(port: int, admin_port: int) -> None:
         results["warmroute"] = await measure("warmroute", router.url, CONFIG.model, WORKLOAD)
         print_comparison(f"Simulated workers ({CONFIG.profile.name}), real router", results)
         print(_invitation(router.url, router.admin_url), flush=True)
+        await run_clients(router.url, CONFIG.model)
         await asyncio.Event().wait()
 
 
@@ -63,5 +65,6 @@ def _invitation(url: str, admin_url: str) -> str:
         "\nThe router is still serving. Try:\n\n"
         f"  curl -i {url}/v1/chat/completions -H 'content-type: application/json' "
         f"-d {shlex.quote(json.dumps(body))}\n\n"
-        f"The workers' state is at {admin_url}/api/workers. Press Ctrl-C to stop."
+        "A careful and a careless client are now at work. The dashboard shows each cache break,\n"
+        f"its cause and its cost:\n\n  {admin_url}/\n\nPress Ctrl-C to stop."
     )

@@ -13,6 +13,8 @@ from warmroute.admin.app import Admin
 from warmroute.fleet.client import open_session
 from warmroute.fleet.fleet import Fleet
 from warmroute.index.server import connect
+from warmroute.insights.recorder import Recorder
+from warmroute.insights.stabiliser import Stabiliser
 from warmroute.proxy.app import Proxy
 from warmroute.proxy.dispatch import Dispatcher
 from warmroute.proxy.gate import Gate
@@ -43,7 +45,12 @@ async def run_router(settings: Settings) -> AsyncIterator[Router]:
         tally = Tally()
         dispatcher = Dispatcher(scheduler, Gate(scheduler, fleet.workers), session, tally)
         proxy = Proxy(fleet, dispatcher, tally, settings.max_body_bytes)
-        admin = Admin(fleet, tally, reveal(settings.admin_token)).app()
+        if settings.stabilise:
+            proxy.intake.editor = Stabiliser().edit
+        recorder = await enter(Recorder(settings, fleet, redis)) if settings.insights else None
+        if recorder:
+            dispatcher.observers.append(recorder.observe)
+        admin = Admin(fleet, tally, recorder, reveal(settings.admin_token)).app()
         grace = settings.shutdown_timeout
         admin_url = await enter(
             _listen(admin, settings.admin_host, settings.admin_port, "admin-", 1)

@@ -58,6 +58,7 @@ def _redis_url(url: SecretStr) -> SecretStr:
 
 Port = Annotated[int, Field(ge=0, le=65535)]
 Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
+Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
 
 
 class Settings(BaseModel):
@@ -79,11 +80,20 @@ class Settings(BaseModel):
     worker_api_key: SecretStr | None = None
     max_body_bytes: Annotated[int, Field(gt=0)] = 32 * 1024 * 1024
     admin_token: SecretStr | None = None
-    max_hold: Annotated[float, Field(ge=0, allow_inf_nan=False)] = 60.0
+    max_hold: Amount = 60.0
     max_queue: Annotated[int, Field(ge=0)] = 4096
     health_interval: Seconds = 1.0
     stall_timeout: Seconds = 60.0
     shutdown_timeout: Seconds = 30.0
+    insights: bool = True
+    insights_hours: Annotated[int, Field(ge=1, le=168)] = 24
+    insights_memory_bytes: Annotated[int, Field(ge=65_536)] = 256 * 1024 * 1024
+    input_price: Amount = 1.0
+    cache_write_factor: Amount = 1.25
+    cache_read_factor: Amount = 0.1
+    prefill_watts: Amount = 700.0
+    decode_watts: Amount = 380.0
+    stabilise: bool = False
     log_level: Literal["debug", "info", "warning", "error"] = "info"
 
 

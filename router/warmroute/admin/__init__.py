@@ -1,1 +1,1 @@
-"""The admin port: state as JSON, and metrics."""
+"""The admin port: state as JSON, metrics and the dashboard."""

@@ -6,10 +6,13 @@ import logging
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 
+from warmroute.admin import dashboard
 from warmroute.admin.guard import guard
+from warmroute.admin.insights import InsightsApi
 from warmroute.admin.metrics import Metrics
 from warmroute.admin.state import describe_worker
 from warmroute.fleet.fleet import Fleet
+from warmroute.insights.recorder import Recorder
 from warmroute.proxy.tally import Tally
 
 log = logging.getLogger(__name__)
@@ -18,17 +21,21 @@ _DRAIN_POLL_SECONDS = 0.05
 
 
 class Admin:
-    def __init__(self, fleet: Fleet, tally: Tally, token: str | None) -> None:
+    def __init__(
+        self, fleet: Fleet, tally: Tally, recorder: Recorder | None, token: str | None
+    ) -> None:
         self._token = token
         self._fleet = fleet
         self._tally = tally
-        self._metrics = Metrics(fleet, tally)
+        self._metrics = Metrics(fleet, tally, recorder)
+        self._insights = InsightsApi(recorder)
 
     def app(self) -> web.Application:
-        app = web.Application(middlewares=[guard(self._token)])
+        app = web.Application(middlewares=[guard(self._token, dashboard.FILES)])
         app.add_routes(
             [
-                web.get("/", self._index),
+                *dashboard.routes(),
+                *self._insights.routes(),
                 web.get("/metrics", self._scrape),
                 web.get("/api/workers", self._workers),
                 web.post("/api/workers/{name}/{action:drain|resume}", self._drain),
@@ -37,9 +44,6 @@ class Admin:
         )
         return app
 
-    async def _index(self, request: web.Request) -> web.Response:
-        return web.json_response({"routes": [r.canonical for r in request.app.router.resources()]})
-
     async def _scrape(self, _: web.Request) -> web.Response:
         return web.Response(
             body=self._metrics.text(), headers={"Content-Type": CONTENT_TYPE_LATEST}
@@ -47,7 +51,7 @@ class Admin:
 
     async def _workers(self, _: web.Request) -> web.Response:
         workers = [describe_worker(worker, self._tally) for worker in self._fleet.workers]
-        return web.json_response({"workers": workers})
+        return web.json_response({"workers": workers, "held_requests": self._fleet.scheduler.held})
 
     async def _drain(self, request: web.Request) -> web.Response:
         name = request.match_info["name"]

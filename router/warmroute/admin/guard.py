@@ -1,6 +1,7 @@
 """Who may use the admin port."""
 
 import hmac
+from collections.abc import Container
 
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
@@ -8,7 +9,8 @@ from aiohttp.typedefs import Handler, Middleware
 from warmroute.settings import is_loopback
 
 
-def guard(token: str | None) -> Middleware:
+def guard(token: str | None, public: Container[str]) -> Middleware:
+    """The `public` paths need no token: a browser cannot send one until it has the page."""
     expected = f"Bearer {token}".encode()
 
     @web.middleware
@@ -18,7 +20,7 @@ def guard(token: str | None) -> Middleware:
             return _refusal(403, "pages from other origins may not use the admin port")
         if token:
             given = request.headers.get("Authorization", "").encode(errors="replace")
-            if not hmac.compare_digest(given, expected):
+            if not (hmac.compare_digest(given, expected) or request.path in public):
                 return _refusal(401, "send the admin token as `Authorization: Bearer TOKEN`")
         elif not is_loopback(_host(request)):
             # A page can point its own name at 127.0.0.1, and would then pass as our origin.

@@ -1,6 +1,8 @@
 """OpenTelemetry instruments that read plain counters at scrape time, off the request path."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from typing import Any
 
 from opentelemetry.exporter.prometheus import PrometheusMetricReader
 from opentelemetry.metrics import CallbackOptions, Observation
@@ -11,6 +13,7 @@ from prometheus_client import CollectorRegistry, generate_latest
 from warmroute.admin.state import describe_worker
 from warmroute.fleet.fleet import Fleet
 from warmroute.fleet.worker import Health
+from warmroute.insights.recorder import Recorder
 from warmroute.proxy.tally import Tally
 
 Samples = Iterable[tuple[float, dict[str, str]]]
@@ -36,7 +39,7 @@ _COUNTERS = {
 
 
 class Metrics:
-    def __init__(self, fleet: Fleet, tally: Tally) -> None:
+    def __init__(self, fleet: Fleet, tally: Tally, recorder: Recorder | None) -> None:
         self._fleet = fleet
         self._tally = tally
         self._registry = CollectorRegistry()
@@ -55,6 +58,8 @@ class Metrics:
         self._add("held_requests", "Requests waiting in the router", self._held, gauge=True)
         self._add("kv_events", "Event batches, and faults in the event stream", self._events)
         self._add("tokenizations", "Where prompts' tokens came from, and checks", self._tokenized)
+        if recorder:
+            self._add_insights(recorder)
 
     def text(self) -> bytes:
         return generate_latest(self._registry)
@@ -67,6 +72,19 @@ class Metrics:
             self._meter.create_observable_gauge(f"warmroute_{name}", [observe], description=text)
         else:
             self._meter.create_observable_counter(f"warmroute_{name}", [observe], description=text)
+
+    def _add_insights(self, recorder: Recorder) -> None:
+        def by(label: str, counts: Counter[Any]) -> Callable[[], Samples]:
+            return lambda: [(count, {label: str(key)}) for key, count in counts.items()]
+
+        self._add("cache_breaks", "Turns that lost their prefix", by("cause", recorder.breaks))
+        self._add("cache_lost_tokens", "Tokens that breaks lost", by("cause", recorder.lost))
+        self._add("insight_turns", "What became of turns' records", by("kind", recorder.counts))
+        self._add(
+            "stabiliser_saved_tokens",
+            "Cached tokens that the client's own request would have lost",
+            lambda: [(recorder.saved_tokens, {})],
+        )
 
     def _field(self, name: str) -> Callable[[], Samples]:
         return lambda: [

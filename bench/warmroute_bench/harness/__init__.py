@@ -1,0 +1,1 @@
+"""An agent harness that makes the usual mistakes on demand, for the demo and to score insights."""

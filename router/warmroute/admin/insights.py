@@ -1,0 +1,160 @@
+"""The insights' records as JSON."""
+
+import time
+from collections.abc import Awaitable, Callable
+from dataclasses import asdict
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from redis.exceptions import RedisError
+
+from warmroute.api import Body
+from warmroute.insights.accounting import Tokens
+from warmroute.insights.causes import ADVICE, SHARING_ADVICE, Cause
+from warmroute.insights.placement import REASONS
+from warmroute.insights.recorder import Recorder
+from warmroute.insights.records import SUMMED, About, Totals, Turn, add
+
+LONG_TOKENS = 128_000
+_TIMELINE_MINUTES = 60
+
+
+class _Refusal(Exception):
+    """A status and a message."""
+
+
+class InsightsApi:
+    def __init__(self, recorder: Recorder | None) -> None:
+        self._recorder = recorder
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.get("/api/insights", self._serve(_overview)),
+            web.get("/api/breaks", self._serve(_breaks)),
+            web.get("/api/conversations", self._serve(_conversations)),
+            web.get("/api/conversations/{id}", self._serve(_conversation)),
+        ]
+
+    def _serve(self, read: Callable[[Recorder, web.Request], Awaitable[Body]]) -> Handler:
+        async def handler(request: web.Request) -> web.Response:
+            try:
+                if self._recorder is None:
+                    raise _Refusal(404, "insights are off: the `insights` setting is false")
+                await self._recorder.catch_up()
+                status, body = 200, await read(self._recorder, request)
+            except _Refusal as refusal:
+                status, body = refusal.args[0], {"error": refusal.args[1]}
+            except RedisError:
+                status, body = 503, {"error": "Redis, which holds the insights, does not answer"}
+            return web.Response(
+                body=msgspec.json.encode(body), status=status, content_type="application/json"
+            )
+
+        return handler
+
+
+async def _overview(recorder: Recorder, _: web.Request) -> Body:
+    clients, minutes = await recorder.store.clients(), await recorder.store.minutes()
+    overall: Totals = {}
+    for totals in clients.values():
+        add(overall, totals)
+    now = int(time.time()) // 60
+    return {
+        "hours": recorder.store.limits.seconds // 3600,
+        "tariff": asdict(recorder.tariff),
+        "totals": _totals(overall),
+        "clients": [
+            {"client": client, **_totals(totals)}
+            for client, totals in sorted(clients.items(), key=lambda item: -item[1]["turns"])
+        ],
+        "minutes": [
+            {"time": minute * 60, **_counts(minutes.get(minute, {}))}
+            for minute in range(now - _TIMELINE_MINUTES + 1, now + 1)
+        ],
+        "sharing_advice": SHARING_ADVICE,
+        "replica": {**recorder.counts, "memory_bytes": recorder.tracker.threads.used_bytes},
+    }
+
+
+async def _breaks(recorder: Recorder, request: web.Request) -> Body:
+    count = _number(request, "limit", 20, 1, recorder.store.limits.breaks_per_hour)
+    return {
+        "breaks": [
+            {"conversation": _about(found.conversation), **_turn(found.turn)}
+            for found in await recorder.store.breaks(count)
+        ]
+    }
+
+
+async def _conversations(recorder: Recorder, request: web.Request) -> Body:
+    order = request.query.get("order", "recent")
+    if order not in ("recent", "lost"):
+        raise _Refusal(400, "`order` must be recent or lost")
+    total, page = await recorder.store.conversations(
+        "lost" if order == "lost" else "recent",
+        request.query.get("search", ""),
+        _number(request, "offset", 0, 0, 1_000_000),
+        _number(request, "limit", 50, 1, 500),
+    )
+    return {"total": total, "conversations": [_about(a) | _totals(totals) for a, totals in page]}
+
+
+async def _conversation(recorder: Recorder, request: web.Request) -> Body:
+    if not (found := await recorder.store.conversation(request.match_info["id"])):
+        raise _Refusal(404, "no conversation has this id; its record may have expired")
+    about, totals, turns = found
+    first = int(totals["turns"]) - len(turns) + 1
+    history = [{"turn": number, **_turn(turn)} for number, turn in enumerate(turns, first)]
+    return _about(about) | _totals(totals) | {"history": history}
+
+
+def _number(request: web.Request, name: str, default: int, least: int, most: int) -> int:
+    text = request.query.get(name, str(default))
+    if not (text.isdecimal() and len(text) < 10 and least <= int(text) <= most):
+        raise _Refusal(400, f"`{name}` must be a whole number from {least} to {most}")
+    return int(text)
+
+
+def _about(about: About) -> Body:
+    return msgspec.structs.asdict(about) | {"long": about.prompt_tokens > LONG_TOKENS}
+
+
+def _counts(totals: Totals) -> Body:
+    return {
+        "turns": totals.get("turns", 0),
+        "breaks": totals.get("breaks", 0),
+        "tokens": {name: totals.get(name, 0) for name in Tokens._fields},
+    }
+
+
+def _totals(totals: Totals) -> Body:
+    counts = _counts(totals)
+    tokens, turns = Tokens(**counts["tokens"]), counts["turns"]
+    causes = [
+        {**_cause(cause), "breaks": breaks, "tokens_lost": totals.get(f"lost:{cause}", 0)}
+        for cause in Cause
+        if (breaks := totals.get(f"n:{cause}"))
+    ]
+    return counts | {
+        "breaks_per_100_turns": 100 * counts["breaks"] / turns if turns else None,
+        "uncached_share": 1 - tokens.cached / sum(tokens) if any(tokens) else None,
+        "mean_ttft": totals.get("ttft", 0) / totals["timed"] if "timed" in totals else None,
+        **{name: totals.get(name, 0) for name in SUMMED},
+        "causes": sorted(causes, key=lambda cause: -cause["tokens_lost"]),
+    }
+
+
+def _cause(cause: Cause) -> Body:
+    return {"cause": cause, "side": cause.side, "advice": ADVICE[cause]}
+
+
+def _turn(turn: Turn) -> Body:
+    return msgspec.structs.asdict(turn) | {
+        **_cause(turn.cause),
+        "prompt_tokens": sum(turn.tokens),
+        "tokens": turn.tokens._asdict(),
+        "worker": turn.candidates[0].worker,
+        "reason": REASONS[turn.reason],
+        "candidates": [candidate._asdict() for candidate in turn.candidates],
+    }

@@ -1,0 +1,62 @@
+"""What a turn's prompt tokens were, and their price and modelled energy."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from warmroute.scheduling.rates import decode_work, prefill_work
+
+
+class Tokens(NamedTuple):
+    """The parts of a prompt, in the order in which they lie."""
+
+    read: int = 0
+    # From host memory or the pool.
+    loaded: int = 0
+    # Computed for the previous turn, and now again.
+    recomputed: int = 0
+    written: int = 0
+    # Computed and not kept: a last partial block, or all without prefix caching.
+    uncached: int = 0
+
+    @property
+    def cached(self) -> int:
+        return self.read + self.loaded
+
+
+def split(prompt: int, cached: int, loaded: int, seen_before: int, cacheable: int) -> Tokens:
+    """`seen_before` is how far a break reached, and `cacheable` how far the worker stores."""
+    cached = min(cached, prompt)
+    stored = max(cacheable, cached)
+    recomputed = max(min(seen_before, stored) - cached, 0)
+    return Tokens(
+        cached - loaded, loaded, recomputed, stored - cached - recomputed, prompt - stored
+    )
+
+
+@dataclass(frozen=True, slots=True)
+class Tariff:
+    # Of a million input tokens.
+    price: float
+    write_factor: float
+    read_factor: float
+    # Of a whole worker.
+    prefill_watts: float
+    decode_watts: float
+
+    def cost(self, tokens: Tokens) -> float:
+        written = (tokens.recomputed + tokens.written) * self.write_factor
+        return (tokens.cached * self.read_factor + written + tokens.uncached) * self.price / 1e6
+
+    def cost_without_cache(self, tokens: Tokens) -> float:
+        return sum(tokens) * self.price / 1e6
+
+    def cost_of_break(self, tokens: Tokens) -> float:
+        return tokens.recomputed * (self.write_factor - self.read_factor) * self.price / 1e6
+
+    def prefill_wh(self, start: int, end: int, scale: float) -> float:
+        """`scale` is the worker's learned seconds for each reference second."""
+        return prefill_work(end, start) * scale * self.prefill_watts / 3600
+
+    def decode_wh(self, output: int, prompt: int, batch: int, scale: float) -> float:
+        """A step serves the whole batch, so each request bears its share."""
+        return decode_work(output, prompt * batch) / batch * scale * self.decode_watts / 3600

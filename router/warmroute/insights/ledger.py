@@ -1,0 +1,134 @@
+"""From a finished request to its record: the client's part, the fleet's part and the bill."""
+
+import time
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from warmroute.fleet.worker import Worker
+from warmroute.insights.accounting import Tariff, split
+from warmroute.insights.causes import NO_BREAK, Cause, Finding
+from warmroute.insights.identity import identify
+from warmroute.insights.placement import Home, blame, choice_of
+from warmroute.insights.records import About, Turn
+from warmroute.insights.threads import Kept, Visit
+from warmroute.insights.tracker import Seen, Verdict
+from warmroute.proxy.finished import Finished
+
+
+class Note(NamedTuple):
+    """A finished request, with what may have changed by the time that it is looked at."""
+
+    finished: Finished
+    engine_started: float | None
+    batch: int
+    size: int
+
+
+def seen_in(note: Note) -> Seen:
+    done = note.finished
+    call, job, reader = done.call, done.ticket.job, done.worker.reader
+    assert call.api
+    tokens = done.usage.prompt_tokens if done.usage else job.prompt.token_count
+    return Seen(
+        identify(call.request.headers, job.salt, call.raw, call.names),
+        Kept(call.api, call.raw, job.prompt.packed, call.unedited),
+        (job.model, job.adapter),
+        job.prompt.exact,
+        done.ticket.match.keys,
+        job.opening,
+        Visit(done.worker.name, note.engine_started, tokens, call.arrived, done.ended),
+        reader.encoder if reader else None,
+    )
+
+
+class Ledger:
+    def __init__(self, workers: Sequence[Worker], tariff: Tariff, policy: str) -> None:
+        self._workers = workers
+        self._tariff = tariff
+        self._policy = policy
+
+    def record(self, note: Note, seen: Seen, verdict: Verdict) -> tuple[About, Turn]:
+        done, tariff, identity = note.finished, self._tariff, seen.identity
+        ticket, usage, prompt = done.ticket, done.usage, seen.visit.prompt_tokens
+        target, block = ticket.target, ticket.target.cache.block_size
+        reported = usage.cached_tokens if usage else None
+        cached = min(ticket.cached_tokens if reported is None else reported, prompt)
+        caching = done.worker.metrics.prefix_caching
+        finding, lost = self._break(note, seen, verdict, cached) if caching else (NO_BREAK, 0)
+        broke = finding is not NO_BREAK
+        tiered = target.pool or target.host.confirmed_blocks
+        tokens = split(
+            prompt,
+            cached,
+            max(cached - ticket.match.cached_tokens, 0) if tiered else 0,
+            verdict.previous.prompt_tokens if broke and verdict.previous else 0,
+            prompt // block * block if caching else 0,
+        )
+        saved = 0
+        if verdict.shared_unedited is not None:
+            saved = max(min(cached, verdict.shared or 0) - verdict.shared_unedited, 0)
+        output, rates = usage.output_tokens if usage else 0, target.rates
+        scale = rates.prefill.scale
+        when = round(time.time() - (time.monotonic() - done.ended), 3)
+        first_token = ticket.first_token_at
+        reason, candidates = choice_of(ticket, self._policy)
+        turn = Turn(
+            time=when,
+            kind=verdict.kind,
+            tokens=tokens,
+            output_tokens=output,
+            measured=reported is not None,
+            ttft=None if first_token is None else round(first_token - done.call.arrived, 4),
+            cause=finding.cause,
+            where=finding.where,
+            detail=finding.detail,
+            first_changed_token=verdict.shared if broke and finding is verdict.finding else None,
+            tokens_lost=lost,
+            sharing_lost=max(verdict.shareable // block * block - cached, 0) if caching else 0,
+            stabiliser_saved=saved,
+            energy_wh=tariff.prefill_wh(cached, prompt, scale)
+            + tariff.decode_wh(output, prompt, note.batch, rates.decode.scale),
+            break_energy_wh=tariff.prefill_wh(cached, cached + tokens.recomputed, scale),
+            cost=tariff.cost(tokens),
+            cost_without_cache=tariff.cost_without_cache(tokens),
+            break_cost=tariff.cost_of_break(tokens),
+            reason=reason,
+            candidates=candidates,
+        )
+        models = done.worker.models
+        about = About(
+            f"{verdict.conversation:016x}",
+            identity.name,
+            identity.client,
+            # The served name, since the weights' own may be a path on the worker.
+            ticket.job.adapter or (models.default if models else ""),
+            f"{identity.parent:016x}" if identity.parent else None,
+            done.worker.name,
+            prompt,
+            when,
+        )
+        return about, turn
+
+    def _break(self, note: Note, seen: Seen, verdict: Verdict, cached: int) -> tuple[Finding, int]:
+        """The cause, and how many of the previous turn's tokens it made useless."""
+        last, shared, ticket = verdict.previous, verdict.shared, note.finished.ticket
+        if last is None:
+            return NO_BREAK, 0
+        block = ticket.target.cache.block_size
+        if verdict.finding is not NO_BREAK:
+            lost = max(last.prompt_tokens - max(shared or 0, cached), 0)
+            harmless = verdict.finding.cause is Cause.UNKNOWN and lost <= 2 * block
+            return (NO_BREAK, 0) if harmless else (verdict.finding, lost)
+        # vLLM computes the last token again, and speculative decoding one more block.
+        expected = min(shared or 0, seen.visit.prompt_tokens - 1) // block * block
+        # Of two requests that overlap, neither can count on the other's blocks.
+        if expected - cached <= block or last.ended > seen.visit.arrived:
+            return NO_BREAK, 0
+        worker = next((worker for worker in self._workers if worker.name == last.worker), None)
+        offered = zip(ticket.choice.targets, ticket.choice.matches, strict=True)
+        home = Home(
+            last,
+            worker is not None and worker.metrics.started != last.engine_started,
+            next((match.host_tokens for t, match in offered if t.name == last.worker), None),
+        )
+        return blame(home, seen.visit.worker, cached, block), expected - cached

@@ -1,0 +1,149 @@
+"""Takes note of finished requests, and works through them when the request path is done."""
+
+import asyncio
+import logging
+import time
+from collections import Counter, deque
+from contextlib import suppress
+from random import Random
+from typing import Self
+
+from redis.asyncio import Redis
+from redis.exceptions import RedisError
+
+from warmroute.fleet.fleet import Fleet
+from warmroute.insights.accounting import Tariff
+from warmroute.insights.causes import Cause
+from warmroute.insights.ledger import Ledger, Note, seen_in
+from warmroute.insights.records import About, Turn
+from warmroute.insights.store import Limits, Store
+from warmroute.insights.tracker import Tracker
+from warmroute.prompt.keys import TOKEN_BYTES
+from warmroute.proxy.finished import Finished
+from warmroute.settings import Settings
+
+log = logging.getLogger(__name__)
+
+MAX_QUEUED = 4096
+MAX_QUEUED_BYTES = 64 << 20
+# Work is done in batches, since waking and writing cost more than a turn does.
+_PAUSE_SECONDS = 0.05
+_WRITE_SECONDS = 1.0
+_WRITE_TURNS = 200
+# The longest that the event loop is kept from requests at a time.
+_SLICE_SECONDS = 0.001
+_CATCH_UP_SECONDS = 1.0
+
+
+class Recorder:
+    def __init__(self, settings: Settings, fleet: Fleet, redis: Redis) -> None:
+        self.tariff = Tariff(
+            settings.input_price,
+            settings.cache_write_factor,
+            settings.cache_read_factor,
+            settings.prefill_watts,
+            settings.decode_watts,
+        )
+        self.store = Store(redis, Limits(settings.insights_hours * 3600))
+        self.tracker = Tracker(settings.insights_memory_bytes, Random())
+        # Of this process: what became of turns, and breaks and lost tokens by cause.
+        self.counts = Counter(dict.fromkeys(("recorded", "dropped", "unsaved", "failed"), 0))
+        self.breaks: Counter[Cause] = Counter()
+        self.lost: Counter[Cause] = Counter()
+        self.saved_tokens = 0
+        self._ledger = Ledger(fleet.workers, self.tariff, settings.policy)
+        self._queue: deque[Note] = deque()
+        self._queued_bytes = 0
+        self._unwritten: list[tuple[About, Turn]] = []
+        self._written_at = 0.0
+        self._wanted = asyncio.Event()
+        self._readers: list[asyncio.Future[None]] = []
+
+    async def __aenter__(self) -> Self:
+        self._task = asyncio.create_task(self._run())
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.catch_up()
+        self._task.cancel()
+        await asyncio.wait([self._task])
+
+    def observe(self, finished: Finished) -> None:
+        """On the request path."""
+        ticket, call = finished.ticket, finished.call
+        # A stream that ends early has still had its prompt computed.
+        if finished.status != 200 and ticket.first_token_at is None:
+            return
+        size = (
+            len(call.raw) + len(call.unedited or b"") + ticket.job.prompt.token_count * TOKEN_BYTES
+        )
+        if len(self._queue) >= MAX_QUEUED or self._queued_bytes + size > MAX_QUEUED_BYTES:
+            self.counts["dropped"] += 1
+            return
+        started, batch = finished.worker.metrics.started, ticket.target.load.requests + 1
+        self._queue.append(Note(finished, started, batch, size))
+        self._queued_bytes += size
+        self._wanted.set()
+
+    async def catch_up(self) -> None:
+        """Waits, though not for long, until the turns finished so far are in the store."""
+        if self._wanted.is_set():
+            self._readers.append(done := asyncio.get_running_loop().create_future())
+            await asyncio.wait([done], timeout=_CATCH_UP_SECONDS)
+
+    async def _run(self) -> None:
+        while True:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(60):
+                    await self._wanted.wait()
+            await asyncio.sleep(_PAUSE_SECONDS)
+            readers, self._readers = self._readers, []
+            await self._work_through(len(self._queue))
+            now = time.monotonic()
+            self.tracker.threads.expire(now)
+            if self._unwritten and (readers or now - self._written_at >= _WRITE_SECONDS):
+                await self._write()
+            for reader in readers:
+                reader.set_result(None)
+            if not (self._queue or self._unwritten or self._readers):
+                self._wanted.clear()
+
+    async def _work_through(self, count: int) -> None:
+        since = time.monotonic()
+        for _ in range(count):
+            note = self._queue.popleft()
+            self._queued_bytes -= note.size
+            try:
+                await self._record(note)
+            except Exception as error:  # One odd request must not end the records for all.
+                self.counts["failed"] += 1
+                if self.counts["failed"] == 1:
+                    # Only its kind, since the message may quote the prompt.
+                    log.warning("a turn could not be diagnosed: %s", type(error).__name__)
+            if len(self._unwritten) >= _WRITE_TURNS:
+                await self._write()
+            if time.monotonic() - since > _SLICE_SECONDS:
+                await asyncio.sleep(0)
+                since = time.monotonic()
+
+    async def _record(self, note: Note) -> None:
+        seen, tracker = seen_in(note), self.tracker
+        verdict = tracker.follow_quickly(seen) or await asyncio.to_thread(tracker.follow, seen)
+        about, turn = self._ledger.record(note, seen, verdict)
+        self._unwritten.append((about, turn))
+        self.saved_tokens += turn.stabiliser_saved
+        if turn.cause is not Cause.NONE:
+            self.breaks[turn.cause] += 1
+            self.lost[turn.cause] += turn.tokens_lost
+
+    async def _write(self) -> None:
+        records, self._unwritten = self._unwritten, []
+        try:
+            await self.store.write(records)
+            self.counts["recorded"] += len(records)
+        except RedisError as error:
+            # A write that timed out may have been applied, so it is not tried again.
+            if not self.counts["unsaved"]:
+                log.warning("insights are not being saved: %s", error)
+            self.counts["unsaved"] += len(records)
+        self._written_at = time.monotonic()

@@ -1,0 +1,22 @@
+"""Prefix that two conversations would share but for a small difference early in their prompts."""
+
+from warmroute.prompt.keys import TOKEN_BYTES, shared_tokens
+
+_PROBE_TOKENS = 16
+_PROBE_OFFSETS = (32, 128, 512)
+_SEARCH_TOKENS = 2048
+_LEAST_TOKENS = 128
+
+
+def could_share(other: bytes, packed: bytes) -> int:
+    """Where in `packed` a run ends that follows the first difference in both; else 0."""
+    differs = shared_tokens(other, packed)
+    for offset in _PROBE_OFFSETS:
+        start = (differs + offset) * TOKEN_BYTES
+        probe = other[start : start + _PROBE_TOKENS * TOKEN_BYTES]
+        found = packed.find(probe, differs * TOKEN_BYTES, start + _SEARCH_TOKENS * TOKEN_BYTES)
+        if probe and found >= 0 and found % TOKEN_BYTES == 0:
+            run = shared_tokens(other[start:], packed[found:])
+            if run >= _LEAST_TOKENS:
+                return found // TOKEN_BYTES + run
+    return 0
