@@ -17,6 +17,7 @@ def saturated(conversations=5, **limits):
 
 
 def take_turns(fleet):
+    fleet.now += 2
     for history in fleet.histories:
         history += text(64)
         fleet.turn(history)
@@ -78,13 +79,10 @@ def test_traffic_that_never_returns_is_not_held_for_memory():
     assert all(fleet.turn(text(SIZE)) for _ in range(30))
 
 
-def test_a_fast_pool_lets_an_evicted_conversation_straight_back():
+@pytest.mark.parametrize(("tokens_per_second", "held"), [(1_000_000, 0), (20_000, 1)])
+def test_admission_stands_aside_for_a_fast_pool(tokens_per_second, held):
     fleet = saturated()
-    target, evicted = fleet.targets[0], text(SIZE)
-    fleet.scheduler.set_tiers(target, Tiers(pool_id=1, pool_tokens=10_000_000))
-    fleet.scheduler.observe_loads(target, 1_000_000, 1.0)
-    held = fleet.submit(evicted)
-    assert held.ticket is None
-    target.pool.record(held.matches[0].keys, 64, fleet.now)
-    fleet.scheduler.withdraw(held)
-    assert fleet.submit(evicted).ticket.plan.pool_tokens > 0.99 * SIZE
+    fleet.scheduler.set_tiers(fleet.targets[0], Tiers(pool_id=1, pool_tokens=10_000_000))
+    fleet.scheduler.observe_loads(fleet.targets[0], tokens_per_second, 1.0)
+    fleet.submit(text(SIZE))
+    assert fleet.scheduler.held == held

@@ -63,7 +63,7 @@ class Production(Router):
         else:
             self._held[request] = call
 
-    def admit(self, now: float) -> list[Call]:
+    def tick(self, now: float) -> list[Call]:
         return [self._place(self._held.pop(one), one) for one in self.scheduler.admit(now)]
 
     def first_token(self, call: Call, now: float) -> None:

@@ -36,6 +36,10 @@ class Router:
         """Held calls that now have a worker. Follows each first token, release and tick."""
         return []
 
+    def tick(self, now: float) -> list[Call]:
+        """As `admit`, for a router that looks at its held calls only on a timer."""
+        return self.admit(now)
+
     def first_token(self, call: Call, now: float) -> None:
         pass
 

@@ -104,7 +104,8 @@ class Simulation:
             self.clock.after(self.router.tick_seconds, self._tick)
 
     def _tick(self) -> None:
-        self._admit()
+        for call in self.router.tick(self.clock.now):
+            self._forward(call)
         self._ticking = bool(self.router.held)
         if self._ticking:
             self.clock.after(self.router.tick_seconds, self._tick)

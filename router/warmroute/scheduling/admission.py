@@ -5,45 +5,59 @@ back cold in its turn. Holding it keeps the others warm, until one ends or takes
 """
 
 from warmroute.scheduling.policies import Choice
-from warmroute.scheduling.rates import prefill_work
+from warmroute.scheduling.rates import HELD_TOKEN_SECONDS, prefill_work
 from warmroute.scheduling.target import Target
 from warmroute.scheduling.transfer import TRIAL_TOKENS, Plan, load_seconds
 
 USABLE_CACHE = 0.95
-# Below this share of requests that continue a conversation, there is little to keep warm.
-_CONVERSATIONAL = 0.6
-# A request with this share of its prompt on a GPU goes at once, before that is evicted too.
-_WARM_SHARE = 0.5
+# A request with this share of its last turn on a GPU goes at once, before that is evicted too.
+_WARM_SHARE = 0.9
 _SHORT_SECONDS = 0.25
-# An eviction is paid for twice: by the request let in, and by its victim on return.
-_SWAPS = 2.0
+# How long the conversation to be evicted must have rested, as multiples of the newcomer's time
+# to load, and of the stall that its recompute causes. Both were set in the simulator.
+_REST_PER_LOAD = 1.3
+_REST_PER_STALL = 20.0
+# One that has rested this many times the mean has probably ended.
+_REST_OF_ENDED = 3.0
 # A full worker is given a cold request only when it can start on it, since a request that waits
 # there pins memory and blocks warm ones. These margins keep its link and GPU from idling.
 _LINK_SECONDS = 0.5
 _QUEUE_SECONDS = 1.0
 # The same for a worker that has memory to spare.
 _LONG_QUEUE_SECONDS = 5.0
+# A pool is fast if loading a token takes at most this many times as long as a reply spends
+# reading it. The link then keeps up with the GPU even if every turn has to load.
+_FAST_POOL = 1.5
 
 
 def open_targets(choice: Choice) -> list[bool] | None:
     """Which workers can take the request now. None if there is no reason to ask."""
-    if max([match.cached_tokens for match in choice.matches]) >= _WARM_SHARE * choice.tokens:
+    known = min(choice.conversation.length or choice.tokens, choice.tokens)
+    if max([match.cached_tokens for match in choice.matches]) >= _WARM_SHARE * known:
         return None
     ways = list(zip(choice.targets, choice.plans, strict=True))
     if all(_swamped(target, plan, choice.now) for target, plan in ways):
         return [False] * len(ways)
-    if choice.habits.continuing < _CONVERSATIONAL:
+    if choice.habits.agentic < 0.5 or all(map(_has_fast_pool, choice.targets)):
         return None
     own = choice.conversation.own(choice.tokens)
-    return [_has_room(target, plan, own, choice.now) for target, plan in ways]
+    return [_has_room(target, plan, own, choice) for target, plan in ways]
 
 
 def _swamped(target: Target, plan: Plan, now: float) -> bool:
     return target.load.queue.backlog(now) > _LONG_QUEUE_SECONDS and plan.seconds > _SHORT_SECONDS
 
 
-def _has_room(target: Target, plan: Plan, own: int, now: float) -> bool:
-    load = target.load
+def _has_fast_pool(target: Target) -> bool:
+    rates = target.rates
+    if target.pool is None or rates.loads.token_seconds is None or rates.loads.trust < 0.5:
+        return False
+    reading = rates.model.output_tokens * HELD_TOKEN_SECONDS * rates.decode.scale
+    return rates.loads.token_seconds <= _FAST_POOL * reading
+
+
+def _has_room(target: Target, plan: Plan, own: int, choice: Choice) -> bool:
+    load, now = target.load, choice.now
     room = USABLE_CACHE * load.capacity - load.tokens - own
     if load.resting_tokens <= room or plan.seconds < _SHORT_SECONDS:
         return True
@@ -51,9 +65,13 @@ def _has_room(target: Target, plan: Plan, own: int, now: float) -> bool:
         return False
     if plan.pool_tokens and load.link.backlog(now) > _LINK_SECONDS:
         return False
-    # A conversation that has rested this long will probably rest as long again.
     stall = (plan.seconds - plan.load_seconds) * load.requests
-    return now - load.evicted_since(room) > _SWAPS * (plan.seconds + stall)
+    if target.pool and not plan.declines_pool:
+        # Whoever is evicted will come back by loading.
+        rest = _REST_PER_LOAD * (plan.seconds + stall)
+    else:
+        rest = plan.seconds + _REST_PER_STALL * stall
+    return now - load.evicted_since(room) > min(rest, _REST_OF_ENDED * choice.habits.mean_rest)
 
 
 def awaits_pool(choice: Choice, best: int) -> bool:

@@ -11,11 +11,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import chain
 
+from warmroute.scheduling.habits import Habits
 from warmroute.scheduling.load import Load, Rest
 
 _MAX_RESTING = 50_000
 _SHORTEST_REST, _LONGEST_REST = 60.0, 600.0
-_LEARNING_RATE = 0.02
 # Enough of a prompt's head to cover any system prompt and tool list.
 _HEAD_BLOCKS = 4096
 _SYSTEM_TOKENS = 32_768
@@ -25,23 +25,15 @@ _SYSTEM_TOKENS = 32_768
 class Conversation:
     shared_tokens: int
     family: int | None
+    # Of its last turn: the worker, the prompt's length, the part not shared, and the duration.
     home: Load | None = None
+    length: int = 0
     tokens: int = 0
+    turn_seconds: float = 0.0
     marks: tuple[int, ...] = ()
 
     def own(self, tokens: int) -> int:
         return max(tokens - self.shared_tokens, 1)
-
-
-@dataclass(slots=True)
-class Habits:
-    """How a model's clients behave, as running averages."""
-
-    # The share of turns that another follows. It starts high, since we expect agents.
-    returning: float = 1.0
-    # The share of requests that continue a conversation. It starts low, since it takes evidence.
-    continuing: float = 0.0
-    mean_rest: float = 30.0
 
 
 class Conversations:
@@ -60,24 +52,24 @@ class Conversations:
         # After an edit to its history, only the opening message still identifies it.
         marks = chain(map(opening.__xor__, reversed(keys)), (opening,))
         mark = next(filter(self._by_mark.__contains__, marks), None)
-        habits = self.habits
-        habits.continuing += ((mark is not None) - habits.continuing) * _LEARNING_RATE
         if mark is None:
+            self.habits.observe_new()
             return self._begin(keys, block_size)
         conversation = self._by_mark[mark]
-        habits.mean_rest += (now - self._resting[conversation] - habits.mean_rest) * _LEARNING_RATE
-        habits.returning += (1 - habits.returning) * _LEARNING_RATE
+        self.habits.observe_return(now - self._resting[conversation], conversation.turn_seconds)
         self._end_rest(conversation)
         return conversation
 
     def run(self, conversation: Conversation, load: Load, tokens: int) -> None:
         conversation.home, conversation.tokens = load, conversation.own(tokens)
+        conversation.length = tokens
         load.requests += 1
         load.tokens += conversation.tokens
 
-    def stop(self, conversation: Conversation) -> None:
+    def stop(self, conversation: Conversation, seconds: float) -> None:
         """Follow this with `rest` or `end`."""
         assert conversation.home
+        conversation.turn_seconds = seconds
         conversation.home.requests -= 1
         conversation.home.tokens -= conversation.tokens
 
@@ -124,7 +116,7 @@ class Conversations:
             conversation, since = next(iter(self._resting.items()))
             if now - since < longest and len(self._resting) < _MAX_RESTING:
                 return
-            self.habits.returning *= 1 - _LEARNING_RATE
+            self.habits.observe_end()
             self._end_rest(conversation)
             self.end(conversation)
 

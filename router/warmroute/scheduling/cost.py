@@ -15,7 +15,8 @@ from warmroute.scheduling.rates import HELD_TOKEN_SECONDS, prefill_work
 # Work delays its own request and, even on an idle worker, whatever arrives next.
 _ALWAYS_DELAYED = 2
 # A load delays each request held for its worker, and the turns that would follow those.
-_HELD_WEIGHT = 3
+_HELD_WEIGHT = 10
+_LEAST_DECODE_WEIGHT = 0.03
 # An evicted conversation is recomputed, and evicts another when it is.
 _EVICTION_ROUNDS = 2
 # One warm prefix would draw every conversation. A worker may have this many more than a colder
@@ -42,25 +43,28 @@ class TimeCost:
 
 
 def _costs(choice: Choice) -> list[float]:
-    tokens, now, returning = choice.tokens, choice.now, choice.habits.returning
-    own = choice.conversation.own(tokens)
+    tokens, now, habits = choice.tokens, choice.now, choice.habits
+    own, soon = choice.conversation.own(tokens), habits.back_soon
+    # An agent waits for the whole reply, so delays after the first token count in full.
+    # Otherwise the first token is what is felt, and those delays only break ties.
+    after = max(habits.agentic, _LEAST_DECODE_WEIGHT)
     # Reference seconds to recompute one token of a conversation like this one.
     token_work = prefill_work(tokens, 0) / max(tokens, 1)
     link_delayed = _ALWAYS_DELAYED + _HELD_WEIGHT * choice.held / len(choice.targets)
-    crowds = [t.load.requests + returning * len(t.load.rests) for t in choice.targets]
     home = _warm_home(choice)
 
     costs = []
-    ways = zip(choice.targets, choice.plans, crowds, _excesses(choice, crowds), strict=True)
-    for target, plan, crowd, excess in ways:
+    for target, plan, excess in zip(choice.targets, choice.plans, _excesses(choice), strict=True):
         load, rates = target.load, target.rates
-        held = load.tokens + returning * load.resting_tokens
         work = plan.work
-        if (overflow := held + own - USABLE_CACHE * load.capacity) > 0:
-            work += _EVICTION_ROUNDS * min(overflow, own, held) * token_work
-        work = work * (_ALWAYS_DELAYED + crowd) + _CROWD_WORK * excess
+        live = load.tokens + after * habits.returning * load.resting_tokens
+        if (overflow := live + own - USABLE_CACHE * load.capacity) > 0:
+            work += _EVICTION_ROUNDS * min(overflow, own, live) * token_work
+        batch = load.requests + soon * len(load.rests)
+        work = work * (_ALWAYS_DELAYED + after * batch) + _CROWD_WORK * excess
         # Every decode step reads the KV of the whole batch: ours theirs, and theirs ours.
-        decode = rates.model.output_tokens * HELD_TOKEN_SECONDS * (held + own * (1 + crowd))
+        read = load.tokens + soon * load.resting_tokens + own * (1 + batch)
+        decode = after * rates.model.output_tokens * HELD_TOKEN_SECONDS * read
         cost = load.queue.wait(now) + work * rates.prefill.scale + decode * rates.decode.scale
         if plan.pool_tokens:
             cost += load.link.backlog(now) + plan.load_seconds * link_delayed
@@ -68,8 +72,10 @@ def _costs(choice: Choice) -> list[float]:
     return costs
 
 
-def _excesses(choice: Choice, crowds: Sequence[float]) -> list[float]:
+def _excesses(choice: Choice) -> list[float]:
     """How many conversations each worker has beyond its fair share, given its speed."""
+    returning = choice.habits.returning
+    crowds = [t.load.requests + returning * len(t.load.rests) for t in choice.targets]
     scales = [target.rates.prefill.scale for target in choice.targets]
     fastest = min(scales)
     burdens = [crowd * scale / fastest for crowd, scale in zip(crowds, scales, strict=True)]

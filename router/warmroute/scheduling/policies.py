@@ -6,7 +6,8 @@ from random import Random
 from typing import Protocol
 
 from warmroute.index.view import Match
-from warmroute.scheduling.conversations import Conversation, Habits
+from warmroute.scheduling.conversations import Conversation
+from warmroute.scheduling.habits import Habits
 from warmroute.scheduling.target import Target
 from warmroute.scheduling.transfer import Plan
 

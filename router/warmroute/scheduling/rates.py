@@ -92,6 +92,7 @@ class ModelRates:
         self.prefill = Gauge()
         self.decode = Gauge()
         self.output_tokens = 200.0
+        self.replies = 0
 
 
 class Rates:
@@ -116,4 +117,7 @@ class Rates:
             self.decode.observe(prefill + decode, seconds)
 
     def observe_output(self, tokens: int) -> None:
-        self.model.output_tokens += (tokens - self.model.output_tokens) * 0.05
+        model = self.model
+        model.replies += 1
+        # Replies vary a hundredfold in length, so the mean needs a long memory.
+        model.output_tokens += (tokens - model.output_tokens) / min(model.replies + 4, 500)

@@ -129,7 +129,7 @@ class Scheduler:
         if usage:
             booking.learn(ticket, usage, now)
         conversations = self._conversations[ticket.job.model]
-        conversations.stop(ticket.conversation)
+        conversations.stop(ticket.conversation, now - ticket.prefill.sent)
         if booking.close(ticket, answered, now):
             conversations.rest(ticket.conversation, ticket.match.keys, ticket.job.opening, now)
         else:

@@ -1,0 +1,42 @@
+"""How a model's clients behave, as running averages."""
+
+from dataclasses import dataclass
+
+_RATE = 0.02
+# The shares of continuing requests between which traffic goes from single requests to agents.
+_SINGLE, _AGENTS = 0.4, 0.7
+
+
+@dataclass(slots=True)
+class Habits:
+    # The share of turns that another follows. It starts high, since we expect agents.
+    returning: float = 1.0
+    # The share of requests that continue a conversation. It starts low, since it takes evidence.
+    continuing: float = 0.0
+    mean_rest: float = 30.0
+    mean_turn: float = 1.0
+    _returns: int = 0
+
+    @property
+    def agentic(self) -> float:
+        """From 0 for single requests to 1 for conversations that go on turn after turn."""
+        return min(max((self.continuing - _SINGLE) / (_AGENTS - _SINGLE), 0.0), 1.0)
+
+    @property
+    def back_soon(self) -> float:
+        """The chance that a resting conversation returns while a request runs."""
+        return self.continuing * self.mean_turn / max(self.mean_rest, self.mean_turn, 1e-6)
+
+    def observe_new(self) -> None:
+        self.continuing *= 1 - _RATE
+
+    def observe_return(self, rest: float, turn: float) -> None:
+        self.continuing += (1 - self.continuing) * _RATE
+        self.returning += (1 - self.returning) * _RATE
+        self._returns += 1
+        rate = max(_RATE, 1 / self._returns)
+        self.mean_rest += (rest - self.mean_rest) * rate
+        self.mean_turn += (turn - self.mean_turn) * rate
+
+    def observe_end(self) -> None:
+        self.returning *= 1 - _RATE
