@@ -46,10 +46,9 @@ async def recorded(router):
     async with asyncio.timeout(60):
         while True:
             overview = await admin(router, "insights")
-            if (
-                sum(overview["replica"].values()) - overview["replica"]["memory_bytes"]
-                >= router.sent
-            ):
+            replica = overview["replica"]
+            assert not replica["failed"]
+            if replica["recorded"] + replica["dropped"] >= router.sent:
                 return overview
 
 

@@ -49,7 +49,7 @@ async def test_a_break_is_billed_for_the_tokens_that_it_recomputes(tokenizer):
     (client,) = overview["clients"]
     assert client["breaks_per_100_turns"] == pytest.approx(100 / 3)
     assert [cause["cause"] for cause in client["causes"]] == ["system_prompt"]
-    assert sum(minute["turns"] for minute in overview["minutes"]) == 3
+    assert sum(bar["turns"] for bar in overview["timeline"]["bars"]) == 3
 
 
 async def test_tokens_from_a_lower_tier_count_as_loaded_and_are_no_break(tokenizer):

@@ -104,6 +104,12 @@ async def test_a_retry_and_a_reworded_last_message_are_not_breaks(router):
         assert (await send(router, chat(*history, last), headers=NAMED))["cause"] == "none"
 
 
+async def test_under_one_name_a_replaced_first_message_is_an_edit(router):
+    for seed in range(2):
+        turn = await send(router, chat(text(400, seed), "OK.", "Go on."), headers=NAMED)
+    assert (turn["cause"], turn["where"]) == ("history_edit", "messages[0]")
+
+
 async def test_requests_made_from_one_pattern_are_not_one_conversations_edits(router):
     for seed in range(4):
         body = chat(text(400, seed), "OK.", "Now summarise the document above.", system=text(200))

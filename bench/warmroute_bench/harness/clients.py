@@ -20,7 +20,7 @@ _MISTAKES = ("date", "tools", "pruning", "reminder", "reasoning_dropped", "effor
 _TURNS_PER_MISTAKE = 6
 
 
-async def run_clients(url: str, model: str, pause: float = 0.2) -> None:
+async def run_clients(url: str, model: str, pause: float = 1.0) -> None:
     async with aiohttp.ClientSession(raise_for_status=True) as http, asyncio.TaskGroup() as group:
         for number in range(CONVERSATIONS):
             for client in (CAREFUL, CARELESS):

@@ -15,9 +15,10 @@ from warmroute.insights.causes import ADVICE, SHARING_ADVICE, Cause
 from warmroute.insights.placement import REASONS
 from warmroute.insights.recorder import Recorder
 from warmroute.insights.records import SUMMED, About, Totals, Turn, add
+from warmroute.insights.store import STEP_SECONDS
 
 LONG_TOKENS = 128_000
-_TIMELINE_MINUTES = 60
+_LEAST_BARS, _MOST_BARS = 12, 60
 
 
 class _Refusal(Exception):
@@ -55,11 +56,10 @@ class InsightsApi:
 
 
 async def _overview(recorder: Recorder, _: web.Request) -> Body:
-    clients, minutes = await recorder.store.clients(), await recorder.store.minutes()
+    clients, steps = await recorder.store.clients(), await recorder.store.timeline()
     overall: Totals = {}
     for totals in clients.values():
         add(overall, totals)
-    now = int(time.time()) // 60
     return {
         "hours": recorder.store.limits.seconds // 3600,
         "tariff": asdict(recorder.tariff),
@@ -68,13 +68,23 @@ async def _overview(recorder: Recorder, _: web.Request) -> Body:
             {"client": client, **_totals(totals)}
             for client, totals in sorted(clients.items(), key=lambda item: -item[1]["turns"])
         ],
-        "minutes": [
-            {"time": minute * 60, **_counts(minutes.get(minute, {}))}
-            for minute in range(now - _TIMELINE_MINUTES + 1, now + 1)
-        ],
+        "timeline": _timeline(steps, int(time.time())),
         "sharing_advice": SHARING_ADVICE,
         "replica": {**recorder.counts, "memory_bytes": recorder.tracker.threads.used_bytes},
     }
+
+
+def _timeline(steps: dict[int, Totals], now: int) -> Body:
+    """Up to an hour by the minute, or finer while all traffic is in the last ten minutes."""
+    age = now - min(steps, default=now)
+    width = STEP_SECONDS if age < (_MOST_BARS - 1) * STEP_SECONDS else 60
+    count = min(max(age // width + 2, _LEAST_BARS), _MOST_BARS)
+    bars: dict[int, Totals] = {now // width - back: {} for back in reversed(range(count))}
+    for start, totals in steps.items():
+        if start // width in bars:
+            add(bars[start // width], totals)
+    listed = [{"time": at * width, **_counts(totals)} for at, totals in bars.items()]
+    return {"seconds": width, "bars": listed}
 
 
 async def _breaks(recorder: Recorder, request: web.Request) -> Body:

@@ -21,6 +21,7 @@ from warmroute.prompt.text import turns
 # The most that a generation prompt is taken to have. The next turn may spell it otherwise.
 ENDING_TOKENS = 32
 _SNIPPET_CHARS = 48
+_MARKUP_CHARS = 1000
 
 
 def diagnose(aligned: Alignment, lost: int, encoder: Encoder | None) -> Finding:
@@ -99,10 +100,14 @@ def _history_text(request: Outline, encoder: Encoder) -> str:
 
 def _item_at(request: Outline, text: str, at: int) -> Item | None:
     """The first item that ends after this place in the rendered text."""
-    cursor = 0
+    cursor, reach = 0, len(text)
     for item in (*request.system, *request.history):
-        for piece in (item.reasoning, item.text):
-            if piece and (found := text.find(piece[:_SNIPPET_CHARS], cursor)) >= 0:
+        for piece in filter(None, (item.reasoning, item.text)):
+            # Past the head, each piece lies soon after the last. One that is hidden costs little.
+            reach += 2 * len(piece) + _MARKUP_CHARS
+            if (found := text.find(piece[:_SNIPPET_CHARS], cursor, reach)) >= 0:
+                if item.role == "assistant":
+                    reach = found + 2 * len(piece) + _MARKUP_CHARS
                 whole = text.startswith(piece, found)
                 cursor = found + (len(piece) if whole else min(len(piece), _SNIPPET_CHARS))
                 if cursor > at:

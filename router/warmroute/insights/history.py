@@ -1,6 +1,7 @@
 """Lines up two requests' histories, and names the first edit to them."""
 
-from difflib import SequenceMatcher
+from collections import Counter
+from collections.abc import Hashable, Iterator, Sequence
 
 from warmroute.insights import wording
 from warmroute.insights.causes import Cause, Finding
@@ -21,21 +22,12 @@ class Alignment:
             (n for n, (a, b) in enumerate(zip(old, new, strict=False)) if a != b),
             min(len(old), len(new)),
         )
-        # A message rewritten in place must not be matched with a copy of it further on.
-        in_place = (
-            same + 1 < min(len(old), len(new))
-            and old[same + 1] == new[same + 1]
-            and is_version(before.history[same], after.history[same])
-        )
-        start = same + 2 * in_place
-        blocks = SequenceMatcher(None, old[start:], new[start:]).get_matching_blocks()
-        runs = [(same + 1, same + 1, 1)] if in_place else []
-        runs += [(start + a, start + b, length) for a, b, length in blocks]
         # For each old item after the first edit that is still there, its new index.
-        self.moved = {a + n: b + n for a, b, length in runs for n in range(length)}
+        self.moved = dict(_matches(old, new, same))
         # The first edit replaced these old items with those new ones.
-        self.removed = before.history[same : runs[0][0]]
-        self.inserted = after.history[same : runs[0][1]]
+        old_end, new_end = next(iter(self.moved.items()), (len(old), len(new)))
+        self.removed = before.history[same:old_end]
+        self.inserted = after.history[same:new_end]
         self.end = self._end()
 
     @property
@@ -70,6 +62,8 @@ class Alignment:
         """Call only if `edited`."""
         removed, inserted, old = self.removed, self.inserted, self.before.history
         where = self.before.where(old[self.same])
+        if self._summarised():
+            return Finding(Cause.COMPACTION, where, "messages were replaced by a summary")
         paired = bool(removed and inserted and removed[0].role == inserted[0].role)
         if paired and is_version(removed[0], inserted[0]) and len(removed) <= len(inserted):
             return _rewritten(removed[0], inserted[0], where)
@@ -87,6 +81,14 @@ class Alignment:
         change = "replaced" if removed and inserted else "removed" if removed else "inserted"
         return Finding(Cause.HISTORY_EDIT, where, f"a message was {change}")
 
+    def _summarised(self) -> bool:
+        if len(self.after.history) >= len(self.before.history) or not self.inserted:
+            return False
+        new = self.inserted[0]
+        if self.removed and wording.resembles(self.removed[0].text, new.text):
+            return False
+        return new.role != "tool" and wording.is_summary(new.text, certainly=True)
+
     def _compacted(self) -> bool:
         removed, inserted = self.removed, self.inserted
         if len(removed) < 2 or size(inserted) >= size(removed):
@@ -95,6 +97,35 @@ class Alignment:
             return True
         fewer = len(removed) - len(inserted)
         return fewer >= _COMPACTED_ITEMS or (fewer > 0 and self.same <= 1)
+
+
+def _matches(
+    old: Sequence[Hashable], new: Sequence[Hashable], start: int
+) -> Iterator[tuple[int, int]]:
+    """Pairs of equal items, in order and in linear time.
+
+    After a difference it resumes at the nearest item that the old history has only once, since
+    agents repeat themselves.
+    """
+    counts = Counter(old[start:])
+    places = {new[at]: at for at in reversed(range(start, len(new))) if counts[new[at]] == 1}
+    i = j = start
+    while True:
+        distance, found = len(old) + len(new), None
+        for at in range(i, len(old)):
+            if at - i >= distance:
+                break
+            if (place := places.get(old[at], -1)) >= j and max(at - i, place - j) < distance:
+                distance, found = max(at - i, place - j), (at, place)
+        if found is None:
+            return
+        a, b = found
+        while a > i and b > j and old[a - 1] == new[b - 1]:
+            a, b = a - 1, b - 1
+        i, j = a, b
+        while i < len(old) and j < len(new) and old[i] == new[j]:
+            yield i, j
+            i, j = i + 1, j + 1
 
 
 def size(items: list[Item]) -> int:

@@ -1,6 +1,5 @@
 """Why a turn ran where it did, and whether the fleet lost a prefix that the client had kept."""
 
-import heapq
 import math
 from typing import NamedTuple
 
@@ -42,9 +41,11 @@ def choice_of(ticket: Ticket, policy: str) -> tuple[str, list[Candidate]]:
         reason = "busy"
     else:
         reason = "warmest" if held.count(warmest) == 1 else "tied"
-    best = heapq.nsmallest(_RIVALS, range(len(targets)), scores.__getitem__)
+    best = sorted(range(len(targets)), key=scores.__getitem__)[:_RIVALS]
     return reason, [
-        Candidate(targets[n].name, round(scores[n], 3) if scores[n] < math.inf else None, held[n])
+        Candidate(
+            targets[n].name, round(float(scores[n]), 3) if scores[n] < math.inf else None, held[n]
+        )
         for n in dict.fromkeys([chosen, *best, held.index(warmest)])
     ]
 

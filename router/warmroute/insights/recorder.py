@@ -27,12 +27,14 @@ log = logging.getLogger(__name__)
 MAX_QUEUED = 4096
 MAX_QUEUED_BYTES = 64 << 20
 # Work is done in batches, since waking and writing cost more than a turn does.
-_PAUSE_SECONDS = 0.05
+_PAUSE_SECONDS = 0.25
+_BATCH_BYTES = 4 << 20
 _WRITE_SECONDS = 1.0
 _WRITE_TURNS = 200
 # The longest that the event loop is kept from requests at a time.
 _SLICE_SECONDS = 0.001
 _CATCH_UP_SECONDS = 1.0
+_EXPIRY_SECONDS = 60.0
 
 
 class Recorder:
@@ -57,6 +59,7 @@ class Recorder:
         self._unwritten: list[tuple[About, Turn]] = []
         self._written_at = 0.0
         self._wanted = asyncio.Event()
+        self._urgent = asyncio.Event()
         self._readers: list[asyncio.Future[None]] = []
 
     async def __aenter__(self) -> Self:
@@ -84,19 +87,21 @@ class Recorder:
         self._queue.append(Note(finished, started, batch, size))
         self._queued_bytes += size
         self._wanted.set()
+        if self._queued_bytes > _BATCH_BYTES or len(self._queue) > _WRITE_TURNS:
+            self._urgent.set()
 
     async def catch_up(self) -> None:
         """Waits, though not for long, until the turns finished so far are in the store."""
         if self._wanted.is_set():
             self._readers.append(done := asyncio.get_running_loop().create_future())
+            self._urgent.set()
             await asyncio.wait([done], timeout=_CATCH_UP_SECONDS)
 
     async def _run(self) -> None:
         while True:
-            with suppress(TimeoutError):
-                async with asyncio.timeout(60):
-                    await self._wanted.wait()
-            await asyncio.sleep(_PAUSE_SECONDS)
+            await _wait(self._wanted, _EXPIRY_SECONDS)
+            await _wait(self._urgent, _PAUSE_SECONDS)
+            self._urgent.clear()
             readers, self._readers = self._readers, []
             await self._work_through(len(self._queue))
             now = time.monotonic()
@@ -147,3 +152,9 @@ class Recorder:
                 log.warning("insights are not being saved: %s", error)
             self.counts["unsaved"] += len(records)
         self._written_at = time.monotonic()
+
+
+async def _wait(event: asyncio.Event, seconds: float) -> None:
+    with suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await event.wait()

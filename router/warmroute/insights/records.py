@@ -1,5 +1,6 @@
 """What is kept of a turn and a conversation. None of it is prompt text, apart from tool names."""
 
+from operator import attrgetter
 from typing import NamedTuple
 
 import msgspec
@@ -73,21 +74,21 @@ SUMMED = (
     "cost_without_cache",
     "break_cost",
 )
+_summed = attrgetter(*SUMMED)
+_NAMES = ("turns", *Tokens._fields, *SUMMED)
 
 
 def totals_of(turns: list[Turn]) -> Totals:
-    totals: Totals = {"turns": len(turns)}
-    totals |= zip(
-        Tokens._fields, map(sum, zip(*[t.tokens for t in turns], strict=True)), strict=True
-    )
-    for name in SUMMED:
-        totals[name] = sum([getattr(turn, name) for turn in turns])
+    columns = zip(*[(1, *turn.tokens, *_summed(turn)) for turn in turns], strict=True)
+    totals: Totals = {
+        name: value for name, value in zip(_NAMES, map(sum, columns), strict=True) if value
+    }
     if timed := [turn.ttft for turn in turns if turn.ttft is not None]:
         totals |= {"timed": len(timed), "ttft": sum(timed)}
     for turn in turns:
         if turn.cause is not Cause.NONE:
             add(totals, {"breaks": 1, f"n:{turn.cause}": 1, f"lost:{turn.cause}": turn.tokens_lost})
-    return {name: value for name, value in totals.items() if value}
+    return totals
 
 
 def add(totals: Totals, more: Totals) -> None:

@@ -7,6 +7,7 @@ from warmroute.insights import wording
 from warmroute.insights.causes import Cause
 from warmroute.insights.dates import date_changed
 from warmroute.insights.history import Alignment, is_version, size
+from warmroute.insights.identity import Identity
 from warmroute.insights.outline import Outline
 
 # Less than this, such as "Done.", turns up in unrelated conversations.
@@ -22,9 +23,9 @@ def shares_a_past(aligned: Alignment) -> bool:
     return any(item.role == "assistant" for item in aligned.before.history[: aligned.same])
 
 
-def continues(aligned: Alignment, named: bool) -> bool:
-    """`named` is whether the client gave both requests one conversation's name."""
-    before, after = aligned.before, aligned.after
+def continues(aligned: Alignment, identity: Identity) -> bool:
+    """Both requests have this identity. A name in it lowers the evidence that is needed."""
+    before, after, named = aligned.before, aligned.after, bool(identity.name)
     if not before.history:
         return False
     if before.history[0].role == "prompt":
@@ -38,8 +39,8 @@ def continues(aligned: Alignment, named: bool) -> bool:
         # Two first turns. With other instructions, they are two conversations on one subject.
         old, new = (wording.BILLING_LINE.sub("", side.system_text) for side in (before, after))
         alike = old == new or date_changed(old, new) or (named and wording.resembles(old, new))
-        return alike and (not aligned.edited or _only_date_moved(aligned))
-    if not aligned.edited:
+        return alike and (not aligned.edited or _date_or_reminder(aligned))
+    if not aligned.edited or identity.exclusive:
         return True
     removed, inserted = aligned.removed, aligned.inserted
     if removed and inserted and is_version(removed[0], inserted[0]):
@@ -60,7 +61,7 @@ def could_be_summarised(aligned: Alignment) -> bool:
     return same_head and aligned.edited and aligned.first_edit().cause is Cause.COMPACTION
 
 
-def _only_date_moved(aligned: Alignment) -> bool:
+def _date_or_reminder(aligned: Alignment) -> bool:
     return aligned.first_edit().cause in (Cause.DATE, Cause.REMINDER)
 
 

@@ -13,6 +13,7 @@ from warmroute.insights.records import About, Break, Totals, Turn, add, totals_o
 
 # The braces keep all keys in one slot of a cluster.
 PREFIX = "warmroute:1:{insights}:"
+STEP_SECONDS = 10
 _HOUR = 3600
 _SEARCH_STEP = 1000
 
@@ -70,18 +71,18 @@ for _ = 1, 2000 do
 end
 redis.call('SET', stored, count)
 
-local clients, minutes = prefix .. 'clients:' .. batch.hour, prefix .. 'minutes:' .. batch.hour
+local clients, timeline = prefix .. 'clients:' .. batch.hour, prefix .. 'timeline:' .. batch.hour
 for client, more in pairs(batch.clients) do
   local room = redis.call('HLEN', clients) < limits.clients_per_hour
   add(clients, (room or redis.call('HEXISTS', clients, client) == 1) and client or 'other', more)
 end
-add(minutes, batch.minute, batch.all)
+add(timeline, batch.step, batch.all)
 
 local breaks = prefix .. 'breaks:' .. batch.hour
 for _, entry in ipairs(batch.breaks) do redis.call('ZADD', breaks, entry[1], entry[2]) end
 redis.call('ZREMRANGEBYRANK', breaks, 0, -limits.breaks_per_hour - 1)
 
-for _, key in ipairs({about, totals, stored, recent, lost, clients, minutes, breaks}) do
+for _, key in ipairs({about, totals, stored, recent, lost, clients, timeline, breaks}) do
   redis.call('EXPIRE', key, limits.seconds)
 end
 """
@@ -104,7 +105,7 @@ class Store:
         self._write = redis.register_script(_WRITE)
 
     async def write(self, records: Sequence[tuple[About, Turn]]) -> None:
-        """One round trip. Turns count towards the minute in which they are written."""
+        """One round trip. Turns count towards the hour and step in which they are written."""
         latest = {about.id: about for about, _ in records}
         turns: defaultdict[str, list[Turn]] = defaultdict(list)
         by_client: defaultdict[str, list[Turn]] = defaultdict(list)
@@ -120,7 +121,7 @@ class Store:
             "limits": self.limits._asdict(),
             "now": now,
             "hour": str(now // _HOUR),
-            "minute": str(now // 60),
+            "step": str(now - now % STEP_SECONDS),
             "conversations": [
                 (key, about.last_seen, _text(about), totals_of(own), [*map(_text, own)])
                 for (key, about), own in zip(latest.items(), turns.values(), strict=True)
@@ -142,9 +143,9 @@ class Store:
                 add(merged[client.decode()], _read_totals(totals))
         return merged
 
-    async def minutes(self) -> dict[int, Totals]:
-        """At least the last hour's, by Unix minute."""
-        hours = await self._hourly("minutes", _HOUR, "hgetall")
+    async def timeline(self) -> dict[int, Totals]:
+        """At least the last hour's, by the Unix time at which each step begins."""
+        hours = await self._hourly("timeline", _HOUR, "hgetall")
         return {int(at): _read_totals(totals) for hour in hours for at, totals in hour.items()}
 
     async def breaks(self, count: int) -> list[Break]:

@@ -1,8 +1,9 @@
 """The last request of each line of a conversation, and the marks by which the next finds it."""
 
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from itertools import chain
 from typing import NamedTuple
 
 import numpy as np
@@ -14,11 +15,13 @@ from warmroute.prompt.keys import TOKEN_BYTES
 
 MAX_THREADS = 20_000
 # A thread without its request: the objects, and its marks in the table.
-THREAD_BYTES = 2500
+THREAD_BYTES = 3000
 # Prompt text is private, so it is not held for longer than a cache would plausibly last.
 _KEEP_SECONDS = 3600.0
 _THREADS_PER_MARK = 16
 
+_ANCHORED_TOKENS = 384
+_ANCHORS = 6
 _WINDOW_TOKENS = 24
 _ANCHOR_BELOW = np.uint64(2**64 // 16)
 _MIX = np.uint64(0x9E3779B97F4A7C15)
@@ -59,10 +62,10 @@ class Thread:
     tokens: int
     ending: bytes
     marks: set[int]
-    anchors: int
     # Given up when memory is short. The digest of all before the ending then stands in.
     kept: Kept | None
     digest: int = 0
+    anchors: int = 0
 
     def shared_with(self, packed: bytes, endings: Iterable[bytes]) -> int | None:
         """Its tokens that begin `packed`, if that is all of them but one of these endings."""
@@ -82,7 +85,7 @@ def ending_of(packed: bytes) -> bytes:
     return packed[-ENDING_TOKENS * TOKEN_BYTES :]
 
 
-def anchors(packed: bytes) -> list[int]:
+def _anchors(packed: bytes) -> list[int]:
     """Hashes of about every 16th run of tokens, chosen by content, so wherever the run lies."""
     mixed = (np.frombuffer(packed, np.uint32) + _MIX) * _MIX
     mixed ^= mixed >> np.uint64(29)
@@ -100,6 +103,8 @@ class Threads:
         # Both oldest first.
         self._all: OrderedDict[Thread, None] = OrderedDict()
         self._keeping: OrderedDict[Thread, None] = OrderedDict()
+        # Anchors are made only when needed, which in append-only traffic is never.
+        self._unanchored: dict[Thread, None] = {}
         self._by_mark: dict[int, list[Thread]] = {}
 
     def __len__(self) -> int:
@@ -117,15 +122,19 @@ class Threads:
         """Those whose requests are kept."""
         return reversed(self._keeping)
 
+    def ending_within(self, owner: int, packed: bytes) -> set[Thread]:
+        """The owner's threads whose last tokens are, for the most part, somewhere in a prompt."""
+        for thread in list(self._unanchored):
+            self._anchor(thread)
+        marks = set(map(owner.__xor__, _anchors(packed)))
+        votes = Counter(chain.from_iterable(self.marked(marks)))
+        return {thread for thread, count in votes.items() if 2 * count >= thread.anchors}
+
     def add(self, thread: Thread) -> None:
         assert thread.kept
-        self._all[thread] = self._keeping[thread] = None
+        self._all[thread] = self._keeping[thread] = self._unanchored[thread] = None
         self._kept_bytes += thread.kept.size
-        for mark in thread.marks:
-            sharing = self._by_mark.setdefault(mark, [])
-            sharing.append(thread)
-            if len(sharing) > _THREADS_PER_MARK:
-                sharing.pop(0).marks.remove(mark)
+        self._file(thread, thread.marks)
         if len(self._all) > self._max_threads:
             self.remove(next(iter(self._all)))
         if thread.kept and thread.kept.size > self._max_bytes // 2:
@@ -146,8 +155,29 @@ class Threads:
         while self._keeping and now - next(iter(self._keeping)).visit.ended > _KEEP_SECONDS:
             self._slim(next(iter(self._keeping)))
 
+    def _file(self, thread: Thread, marks: set[int]) -> None:
+        for mark in marks:
+            sharing = self._by_mark.setdefault(mark, [])
+            sharing.append(thread)
+            if len(sharing) > _THREADS_PER_MARK:
+                sharing.pop(0).marks.remove(mark)
+
+    def _anchor(self, thread: Thread) -> None:
+        assert thread.kept
+        del self._unanchored[thread]
+        # Most of a short prompt is a head that all conversations share.
+        start = thread.tokens - min(_ANCHORED_TOKENS, thread.tokens // 3)
+        found = _anchors(thread.kept.packed[start * TOKEN_BYTES :])
+        spread = found[:: max(len(found) // _ANCHORS, 1)]
+        marks = set(map(thread.owner.__xor__, spread)) - thread.marks
+        thread.anchors = len(marks)
+        thread.marks |= marks
+        self._file(thread, marks)
+
     def _slim(self, thread: Thread) -> None:
         assert thread.kept
+        if thread in self._unanchored:
+            self._anchor(thread)
         packed = thread.kept.packed
         thread.digest = xxh3_64_intdigest(memoryview(packed)[: len(packed) - len(thread.ending)])
         self._release(thread)
@@ -156,4 +186,5 @@ class Threads:
         if thread.kept:
             self._kept_bytes -= thread.kept.size
             del self._keeping[thread]
+            self._unanchored.pop(thread, None)
             thread.kept = None

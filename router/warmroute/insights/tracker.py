@@ -4,7 +4,7 @@ An appended turn is found by its block keys and confirmed by comparing tokens. B
 only when that fails. One caller at a time.
 """
 
-from collections import Counter, OrderedDict
+from collections import OrderedDict
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -22,13 +22,11 @@ from warmroute.insights.history import Alignment
 from warmroute.insights.identity import Identity
 from warmroute.insights.outline import Outline, outline
 from warmroute.insights.sharing import could_share
-from warmroute.insights.threads import Kept, Thread, Threads, Visit, anchors, ending_of
+from warmroute.insights.threads import Kept, Thread, Threads, Visit, ending_of
 from warmroute.prompt.encoder import MALFORMED, Encoder
 from warmroute.prompt.errors import Unsupported
 from warmroute.prompt.keys import TOKEN_BYTES, shared_tokens
 
-_ANCHORED_TOKENS = 384
-_ANCHORS = 6
 _CANDIDATES = 6
 _SEARCHED_THREADS = 256
 _PARSED_INLINE_BYTES = 32_768
@@ -97,15 +95,18 @@ class Tracker:
         if found := self._extended(seen):
             return self._advance(seen, found[0], NO_BREAK, found[1])
         identity = seen.identity
-        votes = self._votes(seen)
+        after = _outline(seen.request)
         kin = set(chain.from_iterable(self.threads.marked(self._kin(seen))))
-        carried_on = {thread for thread, count in votes.items() if 2 * count >= thread.anchors}
+        # A lone message that continues anything is its opening, and so finds it as kin.
+        lone = after and len(after.history) == 1 and after.api is not Api.COMPLETIONS
+        carried_on = (
+            set() if lone else self.threads.ending_within(identity.key, seen.request.packed)
+        )
         ranked = sorted(
-            {*votes, *kin},
+            carried_on | kin,
             key=lambda thread: ((thread in carried_on) + (thread in kin), thread.visit.ended),
             reverse=True,
         )[:_CANDIDATES]
-        after = _outline(seen.request)
         # With `previous_response_id` the history is on the worker, where no client can edit it.
         if after and after.body.get("previous_response_id") and identity.exclusive:
             return Verdict(identity.key, "next")
@@ -114,7 +115,7 @@ class Tracker:
             for thread in ranked
             if after and thread.kept and (before := _outline(thread.kept))
         ]
-        if going_on := [pair for pair in pairs if relation.continues(pair[1], bool(identity.name))]:
+        if going_on := [pair for pair in pairs if relation.continues(pair[1], identity)]:
             return self._compare(seen, *max(going_on, key=lambda pair: _closeness(seen, *pair)))
         for thread in ranked:
             if not thread.kept and thread in kin and thread in carried_on:
@@ -157,11 +158,6 @@ class Tracker:
             for others in self.threads.marked([mark])
             for other in others
         )
-
-    def _votes(self, seen: Seen) -> Counter[Thread]:
-        """Threads by how much of their last message is somewhere in this prompt."""
-        marks = set(map(seen.identity.key.__xor__, anchors(seen.request.packed)))
-        return Counter(chain.from_iterable(self.threads.marked(marks)))
 
     def _summarised(self, seen: Seen, summary: Outline) -> tuple[Thread, Alignment] | None:
         """A summary that keeps nothing is known by its head, if only one conversation has that."""
@@ -229,10 +225,7 @@ class Tracker:
         base = key ^ seen.opening
         # The last block may hold the generation prompt, so the one before it is a mark too.
         tips = [*([0] if len(seen.keys) < 2 else []), *seen.keys[-2:]]
-        last = anchors(packed[-_ANCHORED_TOKENS * TOKEN_BYTES :])
-        last = last[:: max(len(last) // _ANCHORS, 1)]
-        marks = {*map(base.__xor__, tips), *map(key.__xor__, last), *self._kin(seen)}
-        marks.add(conversation ^ _OF_CONVERSATION)
+        marks = {*map(base.__xor__, tips), *self._kin(seen), conversation ^ _OF_CONVERSATION}
         thread = Thread(
             key,
             conversation,
@@ -242,7 +235,6 @@ class Tracker:
             len(packed) // TOKEN_BYTES,
             ending_of(packed),
             marks,
-            len(last),
             seen.request,
         )
         self.threads.add(thread)

@@ -13,7 +13,9 @@ export const setToken = (token) => sessionStorage.setItem(TOKEN, token);
 
 export async function get(path) {
   // A header carries bytes, which the router reads as UTF-8.
-  const token = String.fromCharCode(...new TextEncoder().encode(sessionStorage.getItem(TOKEN) ?? ""));
+  const token = String.fromCharCode(
+    ...new TextEncoder().encode(sessionStorage.getItem(TOKEN) ?? ""),
+  );
   const headers = token ? { Authorization: `Bearer ${token}` } : {};
   let response, body;
   try {

@@ -7,7 +7,9 @@ import { empty, fill, h } from "./dom.js";
 import { overview } from "./overview.js";
 
 const REFRESH_MS = 3000;
-const [main, problem, live, theme] = ["main", "#problem", "#live", "#theme"].map((s) => document.querySelector(s));
+const [main, problem, live, theme] = ["main", "#problem", "#live", "#theme"].map((s) =>
+  document.querySelector(s),
+);
 let page, shown, timer;
 let latest = 0;
 let paused = false;
@@ -20,7 +22,9 @@ function route() {
   page = !listed ? overview() : id ? conversation(id, query) : conversations(query, refresh);
   shown = null;
   document.title = `${page.title} · warmroute`;
-  document.querySelectorAll("nav a").forEach((link, at) => (link.ariaCurrent = at === Number(listed) ? "page" : null));
+  document
+    .querySelectorAll("nav a")
+    .forEach((link, at) => (link.ariaCurrent = at === Number(listed) ? "page" : null));
   main.replaceChildren(page.root);
   refresh();
 }
@@ -40,7 +44,8 @@ async function refresh() {
     if (!(error instanceof Refusal)) throw error;
     if (mine !== latest) return;
     if (error.status === 401) return signIn();
-    if (error.status === 404) return fill(main, h("section.card", {}, empty("Not found", error.message)));
+    if (error.status === 404)
+      return fill(main, h("section.card", {}, empty("Not found", error.message)));
     Object.assign(problem, { hidden: false, textContent: error.message });
   }
   timer = setTimeout(tick, REFRESH_MS);
@@ -53,14 +58,32 @@ function tick() {
 }
 
 function signIn() {
-  const input = h("input", { type: "password", id: "token", required: true, autocomplete: "current-password" });
+  const input = h("input", {
+    type: "password",
+    id: "token",
+    required: true,
+    autocomplete: "current-password",
+  });
   const onsubmit = (event) => {
     event.preventDefault();
     setToken(input.value.trim());
     route();
   };
-  const hint = hasToken() ? h("p.bad", { role: "alert" }, "That token was not accepted.") : h("p.dim", {}, "This router has an admin_token. It is kept until you close the tab.");
-  fill(main, h("form.card.signin", { onsubmit }, h("h1", {}, "Sign in"), hint, h("label", { for: "token" }, "Admin token"), input, h("button.primary", {}, "Sign in")));
+  const hint = hasToken()
+    ? h("p.bad", { role: "alert" }, "That token was not accepted.")
+    : h("p.dim", {}, "This router has an admin_token. It is kept until you close the tab.");
+  fill(
+    main,
+    h(
+      "form.card.signin",
+      { onsubmit },
+      h("h1", {}, "Sign in"),
+      hint,
+      h("label", { for: "token" }, "Admin token"),
+      input,
+      h("button.primary", {}, "Sign in"),
+    ),
+  );
   input.focus();
 }
 
@@ -72,7 +95,9 @@ live.addEventListener("click", () => {
 const { style } = document.documentElement;
 style.colorScheme = localStorage.getItem("warmroute-theme") ?? "";
 theme.addEventListener("click", () => {
-  const dark = style.colorScheme ? style.colorScheme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
+  const dark = style.colorScheme
+    ? style.colorScheme === "dark"
+    : matchMedia("(prefers-color-scheme: dark)").matches;
   localStorage.setItem("warmroute-theme", (style.colorScheme = dark ? "light" : "dark"));
 });
 

@@ -38,20 +38,53 @@ export function conversations(query, refresh) {
     },
   });
   const option = (value, label) => h("option", { value, selected: state.order === value }, label);
-  const order = h("select", { "aria-label": "Order", onchange: () => change({ order: order.value }) }, option("recent", "Most recent"), option("lost", "Most tokens lost"));
+  const order = h(
+    "select",
+    { "aria-label": "Order", onchange: () => change({ order: order.value }) },
+    option("recent", "Most recent"),
+    option("lost", "Most tokens lost"),
+  );
   const results = h("section.card");
   const step = (label, by, possible) =>
-    h("button", { disabled: !possible, onclick: () => change({ offset: Math.max(state.offset + by, 0) }) }, label);
+    h(
+      "button",
+      { disabled: !possible, onclick: () => change({ offset: Math.max(state.offset + by, 0) }) },
+      label,
+    );
   return {
     title: "Conversations",
-    root: h("div.page", {}, h("div.title", {}, h("h1", {}, "Conversations"), h("div.controls", {}, search, order)), results),
+    root: h(
+      "div.page",
+      {},
+      h("div.title", {}, h("h1", {}, "Conversations"), h("div.controls", {}, search, order)),
+      results,
+    ),
     load: () => get(`conversations?${new URLSearchParams({ ...state, limit: PAGE })}`),
     show({ total, conversations: rows }) {
-      if (!total && state.search) return fill(results, empty("Nothing matches", "Try part of a name, an id or a client."));
-      if (!total) return fill(results, empty("No conversations yet", "Each appears here after its first turn."));
+      if (!total && state.search)
+        return fill(results, empty("Nothing matches", "Try part of a name, an id or a client."));
+      if (!total)
+        return fill(
+          results,
+          empty("No conversations yet", "Each appears here after its first turn."),
+        );
       const end = Math.min(state.offset + rows.length, total);
-      const range = h("span.dim", {}, `${f.count(Math.min(state.offset + 1, end))}–${f.count(end)} of ${f.count(total)}`);
-      fill(results, table(COLUMNS, rows), h("footer", {}, range, step("Previous", -PAGE, state.offset > 0), step("Next", PAGE, end < total)));
+      const range = h(
+        "span.dim",
+        {},
+        `${f.count(Math.min(state.offset + 1, end))}–${f.count(end)} of ${f.count(total)}`,
+      );
+      fill(
+        results,
+        table(COLUMNS, rows),
+        h(
+          "footer",
+          {},
+          range,
+          step("Previous", -PAGE, state.offset > 0),
+          step("Next", PAGE, end < total),
+        ),
+      );
     },
   };
 }

@@ -43,7 +43,12 @@ export function empty(title, ...text) {
 // A column is [heading, cell, classes]. `.num` aligns right, and `.wide` needs a wide screen.
 export function table(columns, rows) {
   const head = columns.map(([name, , kind = ""]) => h(`th${kind}`, { scope: "col" }, name));
-  const line = (row) => h("tr", {}, columns.map(([, cell, kind = ""]) => h(`td${kind}`, {}, cell(row))));
+  const line = (row) =>
+    h(
+      "tr",
+      {},
+      columns.map(([, cell, kind = ""]) => h(`td${kind}`, {}, cell(row))),
+    );
   const whole = h("table", {}, h("thead", {}, h("tr", {}, head)), h("tbody", {}, rows.map(line)));
   return h("div.scroll", {}, whole);
 }

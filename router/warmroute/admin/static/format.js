@@ -7,7 +7,8 @@ export const plural = (value, noun) => `${count(value)} ${noun}${value === 1 ? "
 export const tokens = (value) => short.format(value).replace("K", "k");
 export const percent = (share) => (Number.isFinite(share) ? `${(share * 100).toFixed(1)}%` : NONE);
 export const rate = (value) => (value == null ? NONE : value.toFixed(1));
-export const cachedShare = (totals) => (totals.uncached_share == null ? null : 1 - totals.uncached_share);
+export const cachedShare = (totals) =>
+  totals.uncached_share == null ? null : 1 - totals.uncached_share;
 
 export function money(value) {
   const digits = value > 0 && value < 0.1 ? (value < 0.01 ? 4 : 3) : 2;
@@ -24,8 +25,12 @@ export function seconds(value) {
   return value < 1 ? `${Math.round(value * 1000)} ms` : `${value.toFixed(1)} s`;
 }
 
-export const clock = (time) =>
-  new Date(time * 1000).toLocaleTimeString([], { hour: "2-digit", minute: "2-digit" });
+export const clock = (time, exact) =>
+  new Date(time * 1000).toLocaleTimeString([], {
+    hour: "2-digit",
+    minute: "2-digit",
+    second: exact ? "2-digit" : undefined,
+  });
 
 export function ago(time) {
   const minutes = Math.floor((Date.now() / 1000 - time) / 60);
