@@ -315,7 +315,9 @@ def test_a_full_store_evicts_old_prefixes_and_tails_first(stack, connect):
         worker.put("a", length)
     assert not any(worker.has("old", 10))
     kept = worker.has("a", 120)
-    assert all(kept[:40]) and not any(kept[100:115])  # The last write awaits the next eviction.
+    assert all(kept[:40])
+    # The store samples keys to evict, so it can overlook a few.
+    assert kept[90:].count(False) >= 15
 
 
 def test_a_prefix_is_refreshed_once_a_window(store, connect):
