@@ -1,17 +1,20 @@
 """The `demo` and `bench` commands, which join the CLI through an entry point."""
 
-import os
+from pathlib import Path
 from typing import Annotated
 
 import typer
 
-from warmroute.cli import Tokenizer, Workers
 from warmroute.process import run_until_signal
-from warmroute.settings import load_settings
+from warmroute.settings import SettingsError
+from warmroute_bench import options
+from warmroute_bench.live.command import fit, live
 from warmroute_bench.sim.command import sim
 
 bench = typer.Typer(no_args_is_help=True, help="Compare routing policies.")
 bench.command()(sim)
+bench.command()(live)
+bench.command()(fit)
 
 
 def register(app: typer.Typer) -> None:
@@ -30,40 +33,32 @@ def demo(
 
 
 @bench.command()
-def live(
-    worker: Workers = None,
-    policy: Annotated[str, typer.Option(metavar="NAME,...")] = "round-robin,warmroute",
-    tokenizer: Tokenizer = None,
-    conversations: Annotated[int, typer.Option(min=1)] = 32,
-    turns: Annotated[int, typer.Option(min=2)] = 8,
-    system_tokens: Annotated[int, typer.Option(min=0, help="Shared by all.")] = 8000,
-    opening_tokens: Annotated[int, typer.Option(min=1, help="Each first message.")] = 8000,
-    turn_tokens: Annotated[int, typer.Option(min=1, help="Each later message.")] = 800,
-    reply_tokens: Annotated[int, typer.Option(min=1)] = 64,
-    concurrency: Annotated[int | None, typer.Option(min=1, help="Most requests at once.")] = None,
-    tools: bool = True,
-    seed: int = 0,
+def report(
+    files: Annotated[list[Path], typer.Argument(help="What `--json` printed. Several are merged.")],
+    policy: Annotated[str, typer.Option(metavar="all|NAME,...", help="Keep only these.")] = "all",
+    pool_bandwidth: Annotated[
+        str | None, typer.Option(metavar="GB_PER_S,...", help="Keep only these.")
+    ] = None,
+    json: options.Json = False,
+    html: options.Html = None,
+    svg: options.Svg = None,
+    ttft_target: options.TtftTarget = None,
+    ttft_statistic: options.TtftStatistic = "p90",
 ) -> None:
-    """Play generated agent conversations on your workers, once for each policy."""
-    from warmroute_bench.comparison import print_comparison
-    from warmroute_bench.live import compare_policies
-    from warmroute_bench.traffic import Workload
+    """Show saved results again, as tables, a report or a chart."""
+    from warmroute_bench.report import Report, present, read_results
 
-    flags = {"worker": worker, "tokenizer": tokenizer, "port": 0, "admin_port": 0}
-    runs = [load_settings(flags | {"policy": name}, os.environ, None) for name in policy.split(",")]
-    workload = Workload(
-        conversations=conversations,
-        turns=turns,
-        system_tokens=system_tokens,
-        opening_tokens=opening_tokens,
-        turn_tokens=turn_tokens,
-        reply_tokens=reply_tokens,
-        concurrency=concurrency,
-        tools=tools,
-        seed=seed,
-    )
-
-    async def run() -> None:
-        print_comparison("Measured on your workers", await compare_policies(runs, workload))
-
-    run_until_signal(run())
+    saved = [read_results(file) for file in files]
+    results = [result for one in saved for result in one.results]
+    policies = options.names("--policy", policy, tuple({r.policy: None for r in results}))
+    bandwidths = options.numbers("--pool-bandwidth", pool_bandwidth, float, 0)
+    results = [
+        result
+        for result in results
+        if result.policy in policies and (not bandwidths or result.pool_bandwidth in bandwidths)
+    ]
+    if not results:
+        raise SettingsError("there are no such results")
+    if ttft_target is None and (target := saved[0].ttft_target):
+        ttft_target, ttft_statistic = target.seconds, target.statistic
+    present(Report.of(results, ttft_target, ttft_statistic), json=json, html=html, svg=svg)

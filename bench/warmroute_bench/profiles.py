@@ -4,7 +4,14 @@ The figures are fitted or derived from other projects' published measurements, a
 figures are modelling constants: see docs/simulated-worker.md.
 """
 
-from dataclasses import dataclass
+import math
+from codecs import BOM_UTF8
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import msgspec
+
+from warmroute.settings import SettingsError
 
 
 @dataclass(frozen=True, slots=True)
@@ -22,6 +29,14 @@ class Profile:
     idle_watts: float = 75.0  # Power is per GPU.
     prefill_watts: float = 700.0
     decode_watts: float = 380.0
+
+    def __post_init__(self) -> None:
+        needed = ("decode_base", "capacity_tokens", "kv_bytes_per_token", "gpus")
+        for name, value in asdict(self).items():
+            if name != "name" and not 0 <= value < math.inf:
+                raise ValueError(f"{name} cannot be {value}")
+            if not value and name in (*needed, "host_bytes_per_second"):
+                raise ValueError(f"{name} must be above 0")
 
     def chunk_time(self, tokens: int, earlier: int) -> float:
         """What prefilling `tokens` after `earlier` ones adds to a step."""
@@ -59,3 +74,16 @@ PROFILES = {
         ),
     )
 }
+
+
+def load_profile(name: str) -> Profile:
+    """A built-in profile, or a file as `warmroute bench fit` writes it."""
+    if name in PROFILES:
+        return PROFILES[name]
+    try:
+        return msgspec.json.decode(Path(name).read_bytes().removeprefix(BOM_UTF8), type=Profile)
+    except OSError:
+        choices = ", ".join(PROFILES)
+        raise SettingsError(f"--profile: {name!r} is no file and none of {choices}") from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise SettingsError(f"--profile: {name}: {error}") from None

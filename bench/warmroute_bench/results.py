@@ -1,16 +1,12 @@
-"""What a benchmark run yields, simulated or measured, and its table and JSON."""
+"""What a benchmark run yields, simulated or measured."""
 
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import groupby
 from typing import Literal
 
 import msgspec
 import numpy as np
-from rich import box
-from rich.console import Console
-from rich.table import Table
 
 
 @dataclass(slots=True, eq=False)
@@ -18,16 +14,27 @@ class Record:
     """One request. Times are seconds since the run began, and None if the run ended first."""
 
     sent: float
-    prompt_tokens: int
-    output_tokens: int
-    ideal_cached_tokens: int  # With one cache for the fleet, which never evicts.
+    prompt_tokens: int = 0
+    output_tokens: int = 0
+    ideal_cached_tokens: int = 0  # With one cache for the fleet, which never evicts.
     placed: float | None = None
-    first_token: float | None = None
+    first_token: float | None = None  # Without streaming, when the whole reply came.
     finished: float | None = None
     worker: str | None = None
-    cached_tokens: int = 0
+    cached_tokens: int | None = 0  # None if the server does not say.
     loaded_tokens: int = 0  # The part of `cached_tokens` from the host tier or the pool.
     rejections: int = 0
+    previous: "Record | None" = None  # Its conversation's turn before.
+    status: int = 0  # Over HTTP; 0 if no response came.
+    error: str | None = None  # Also set when a response with status 200 breaks off.
+
+    @property
+    def ttft(self) -> float | None:
+        return None if self.first_token is None else self.first_token - self.sent
+
+    @property
+    def duration(self) -> float | None:
+        return None if self.finished is None else self.finished - self.sent
 
 
 class Cell(msgspec.Struct, frozen=True, kw_only=True):
@@ -36,33 +43,40 @@ class Cell(msgspec.Struct, frozen=True, kw_only=True):
     kind: Literal["simulated", "measured"]
     trace: str
     half: str = "all"
-    profile: str | None = None
-    workers: int
+    scale: float = 1.0
+    profile: str | None = None  # In a measured run, that of simulated workers.
+    workers: int | None = None
     sessions: int | None = None  # A closed loop.
     rate: float | None = None  # An open one. With neither, the trace's own times.
     pool_bandwidth: float = 0.0  # GB/s for each worker.
     seed: int = 0
 
+    def fleet(self) -> str:
+        if self.kind == "simulated":
+            pool = f"pool at {self.pool_bandwidth:g} GB/s" if self.pool_bandwidth else "no pool"
+            return f"Simulated: {self.workers} x {self.profile}, {pool}"
+        if self.profile:
+            return f"Real routers, simulated workers: {self.workers} x {self.profile}"
+        return f"Measured: {self.workers} x worker" if self.workers else "Measured"
+
+    def workload(self) -> str:
+        half = "" if self.half == "all" else f", {self.half} half"
+        return self.trace + half + ("" if self.scale == 1 else f", scaled by {self.scale:g}")
+
     def title(self) -> str:
-        load = f"{self.rate:g} arrivals/s" if self.rate else "recorded arrivals"
-        return ", ".join(
-            [
-                f"{self.kind.capitalize()}: {self.workers} x {self.profile or 'worker'}",
-                f"{self.sessions} conversations" if self.sessions else load,
-                f"pool at {self.pool_bandwidth:g} GB/s" if self.pool_bandwidth else "no pool",
-                f"seed {self.seed}",
-            ]
-        )
+        return f"{self.fleet()}, {describe_load(self.sessions, self.rate)}, seed {self.seed}"
 
 
 class Result(Cell, frozen=True, kw_only=True):
-    """Times are in seconds. Shares are of the prompt tokens of turns that had a first token."""
+    """Times are in seconds. A figure that the run cannot know is None."""
 
     policy: str
     label: str
     seconds: float
     turns_completed: int
     turns_unfinished: int
+    failures: int = 0
+    first_error: str | None = None
     rejections: int
     output_tokens_per_second: float
     ttft_mean: float
@@ -70,19 +84,29 @@ class Result(Cell, frozen=True, kw_only=True):
     ttft_p90: float
     ttft_p99: float
     ttft_worst: float
-    held_share: float  # Of turns.
-    hold_worst: float
+    later_ttft_mean: float | None = None  # First turns are cold under any policy.
+    later_ttft_p99: float | None = None
+    held_share: float | None  # Of turns.
+    hold_worst: float | None
     time_per_output_token: float
-    recomputed_share: float
+    recomputed_share: float | None  # Of the prompt tokens whose source is known.
     ideal_recomputed_share: float
-    loaded_share: float
-    balance: float  # The busiest worker's turns over the mean; 1 is even.
+    loaded_share: float | None
+    stay_share: float | None = None  # Later turns served by the previous turn's worker.
+    busiest_share: float | None = None  # Turns served by the most used worker.
+    balance: float | None  # The busiest worker's turns over the mean; 1 is even.
     preemptions: int | None
     modelled_joules_per_turn: float | None
 
     @property
     def cell(self) -> Cell:
         return Cell(**{name: getattr(self, name) for name in Cell.__struct_fields__})
+
+
+def describe_load(sessions: int | None, rate: float | None) -> str:
+    if sessions:
+        return f"{sessions} conversation{'s' * (sessions > 1)}"
+    return f"{rate:g} arrivals/s" if rate else "recorded arrivals"
 
 
 def summarize(
@@ -95,20 +119,30 @@ def summarize(
     joules: float | None = None,
     preemptions: int | None = None,
 ) -> Result:
-    """A request that is still waiting when the run ends counts with its age."""
+    """A request that still waits at the end counts with its age, a failed one only as a failure."""
 
     def wait(record: Record, until: float | None) -> float:
         return (seconds if until is None else until) - record.sent
 
+    errors = [record.error for record in records if record.error]
+    rejections = sum(record.rejections for record in records)
+    records = [record for record in records if not record.error]
+    simulated = cell.kind == "simulated"
     ttfts = [wait(record, record.first_token) for record in records] or [0.0]
+    later = [wait(record, record.first_token) for record in records if record.previous]
     holds = [wait(record, record.placed) for record in records] or [0.0]
     p50, p90, p99 = np.percentile(ttfts, [50, 90, 99]).tolist()
     begun = [record for record in records if record.first_token is not None]
     done = [record for record in begun if record.finished is not None]
-    prompt = sum(record.prompt_tokens for record in begun)
+    told = [record for record in begun if record.cached_tokens is not None]
+    prompt = sum(record.prompt_tokens for record in told or begun)
+    cached = sum(record.cached_tokens or 0 for record in told)
+    ideal = sum(record.ideal_cached_tokens for record in told or begun)
     output = sum(record.output_tokens for record in done)
     decoding = sum(wait(r, r.finished) - wait(r, r.first_token) for r in done)
-    busiest = max(Counter(record.worker for record in begun).values(), default=0)
+    served = Counter(record.worker for record in begun if record.worker)
+    busiest = max(served.values()) / served.total() if served else None
+    stays = [r.worker == r.previous.worker for r in begun if r.previous and r.previous.worker]
     return Result(
         **msgspec.structs.asdict(cell),
         policy=policy,
@@ -116,66 +150,29 @@ def summarize(
         seconds=seconds,
         turns_completed=len(done),
         turns_unfinished=len(records) - len(done),
-        rejections=sum(record.rejections for record in records),
+        failures=len(errors),
+        first_error=errors[0] if errors else None,
+        rejections=rejections,
         output_tokens_per_second=_ratio(output, seconds),
         ttft_mean=sum(ttfts) / len(ttfts),
         ttft_p50=p50,
         ttft_p90=p90,
         ttft_p99=p99,
         ttft_worst=max(ttfts),
-        held_share=sum(hold > 0 for hold in holds) / len(holds),
-        hold_worst=max(holds),
+        later_ttft_mean=sum(later) / len(later) if later else None,
+        later_ttft_p99=float(np.percentile(later, 99)) if later else None,
+        held_share=sum(hold > 0 for hold in holds) / len(holds) if simulated else None,
+        hold_worst=max(holds) if simulated else None,
         time_per_output_token=_ratio(decoding, output - len(done)),
-        recomputed_share=_ratio(prompt - sum(r.cached_tokens for r in begun), prompt),
-        ideal_recomputed_share=_ratio(prompt - sum(r.ideal_cached_tokens for r in begun), prompt),
-        loaded_share=_ratio(sum(record.loaded_tokens for record in begun), prompt),
-        balance=_ratio(busiest * cell.workers, len(begun)),
+        recomputed_share=_ratio(prompt - cached, prompt) if told else None,
+        ideal_recomputed_share=_ratio(prompt - ideal, prompt),
+        loaded_share=_ratio(sum(r.loaded_tokens for r in told), prompt) if simulated else None,
+        stay_share=sum(stays) / len(stays) if stays else None,
+        busiest_share=busiest,
+        balance=busiest * cell.workers if busiest and cell.workers else None,
         preemptions=preemptions,
         modelled_joules_per_turn=joules / len(done) if joules is not None and done else None,
     )
-
-
-def as_json(results: Sequence[Result]) -> str:
-    return msgspec.json.format(msgspec.json.encode({"results": results})).decode()
-
-
-_COLUMNS: dict[str, Callable[[Result], str]] = {
-    "Turns": lambda r: f"{r.turns_completed:,}",
-    "Open": lambda r: f"{r.turns_unfinished:,}",
-    "TTFT\nmean": lambda r: _seconds(r.ttft_mean),
-    "p50": lambda r: _seconds(r.ttft_p50),
-    "p90": lambda r: _seconds(r.ttft_p90),
-    "p99": lambda r: _seconds(r.ttft_p99),
-    "worst": lambda r: _seconds(r.ttft_worst),
-    "ms per\ntoken": lambda r: f"{r.time_per_output_token * 1000:.1f}",
-    "Recomputed\n(ideal)": lambda r: f"{r.recomputed_share:.1%} ({r.ideal_recomputed_share:.1%})",
-    "Loaded": lambda r: f"{r.loaded_share:.0%}",
-    "Busiest\n/ mean": lambda r: f"{r.balance:.2f}",
-    "Joules\na turn": lambda r: f"{j:,.0f}" if (j := r.modelled_joules_per_turn) else "",
-}
-
-
-def print_tables(results: Iterable[Result]) -> None:
-    console = Console(highlight=False, markup=False)
-    notes = {"TTFT is in seconds, with time held. Open turns count. Energy is modelled.": None}
-    for cell, group in groupby(results, lambda result: result.cell):
-        table = Table(title=cell.title(), title_justify="left", box=box.SIMPLE, padding=0)
-        table.add_column("Policy")
-        for heading in _COLUMNS:
-            table.add_column(heading, justify="right")
-        for result in group:
-            mark = "" if result.label == result.policy else "*"
-            table.add_row(result.policy + mark, *(show(result) for show in _COLUMNS.values()))
-            if mark:
-                notes[f"* {result.label}"] = None
-        # A narrow terminal wraps the lines, which is better than cutting figures short.
-        table.width = console.measure(table, options=console.options.update_width(500)).maximum
-        console.print(table, crop=False)
-    console.print("\n".join(notes))
-
-
-def _seconds(value: float) -> str:
-    return f"{value:.2f}" if value < 10 else f"{value:.1f}"
 
 
 def _ratio(part: float, whole: float) -> float:

@@ -1,6 +1,8 @@
+import json
 import signal
 import socket
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import aiohttp
@@ -55,10 +57,16 @@ async def test_a_wrong_variable_is_named():
     assert output.startswith("warmroute: WARMROUTE_WORKERS: 'gpu-1' is not a URL")
 
 
-async def test_bench_live_starts_each_policy_cold(tokenizer):
-    sizes = ("--conversations", 1, "--turns", 2, "--system-tokens", 0, "--opening-tokens", 2000)
-    async with sim_workers(tokenizer, INSTANT) as (sim,):
-        status, output = await run("bench", "live", "--worker", sim.url, *sizes)
-    assert status == 0
-    (row,) = [line.split() for line in output.splitlines() if "read from cache" in line]
-    assert row[-1] == row[-2] and 30 < int(row[-1].rstrip("%")) < 50
+async def test_bench_live_starts_each_policy_cold(tokenizer, tmp_path):
+    trace = tmp_path / "trace.jsonl"
+    line = {"input_length": 1024, "output_length": 1, "hash_ids": [0, 1]}
+    trace.write_text("\n".join(json.dumps(line | {"timestamp": time}) for time in (0, 300)))
+    async with sim_workers(tokenizer, replace(INSTANT, api_key="key")) as (sim,):
+        flags = "--worker", sim.url, "--trace", trace, "--json"
+        status, output = await run("bench", "live", *flags, env={"WARMROUTE_WORKER_API_KEY": "key"})
+    assert status == 0, output
+    results = json.loads(output[output.index("{\n") :])["results"]
+    assert [result["policy"] for result in results] == ["warmroute", "round-robin"]
+    for result in results:
+        assert (result["turns_completed"], result["balance"]) == (2, 1)
+        assert result["recomputed_share"] == pytest.approx(0.5, abs=0.04)

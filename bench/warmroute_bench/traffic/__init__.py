@@ -1,7 +1,6 @@
-"""Generated agent conversations and the client that plays them."""
+"""The HTTP client, and scripted agent conversations with tools, in any of three APIs."""
 
-from warmroute_bench.traffic.driver import run_workload
-from warmroute_bench.traffic.results import Summary, Turn, summarize
+from warmroute_bench.traffic.driver import run_workload, summarize
 from warmroute_bench.traffic.workload import Workload
 
-__all__ = ["Summary", "Turn", "Workload", "run_workload", "summarize"]
+__all__ = ["Workload", "run_workload", "summarize"]

@@ -18,7 +18,7 @@ class Conversation:
     def __init__(self, workload: Workload, model: str, number: int) -> None:
         self.number = number
         self.api = Api(workload.api)
-        self.dialect = DIALECTS[self.api]
+        self._dialect = DIALECTS[self.api]
         self._workload = workload
         self._model = model
         self._system, self._tools = _shared_prompt(workload)
@@ -32,7 +32,7 @@ class Conversation:
         workload = self._workload
         body = {
             "model": self._model,
-            **self.dialect.body(
+            **self._dialect.body(
                 self._system, self._history.copy(), workload.reply_tokens, workload.stream
             ),
             "stream": workload.stream,
@@ -42,7 +42,7 @@ class Conversation:
         if workload.cache_salt:
             body["cache_salt"] = workload.cache_salt
         if self._tools:
-            body["tools"] = [self.dialect.tool(tool) for tool in self._tools]
+            body["tools"] = [self._dialect.tool(tool) for tool in self._tools]
         return body
 
     def pause(self) -> float:
@@ -54,7 +54,7 @@ class Conversation:
         if self._tools and rng.random() < TOOL_CALL_CHANCE:
             call_id = f"call_{self.number}_{len(self._history)}"
             call = ToolCall(call_id, rng.choice(self._tools).name, {"path": filler(rng, 2)}, text)
-            self._history += self.dialect.tool_round(reply, call)
+            self._history += self._dialect.tool_round(reply, call)
         else:
             self._history += [
                 {"role": "assistant", "content": reply},

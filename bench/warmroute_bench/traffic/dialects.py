@@ -28,6 +28,7 @@ class ToolCall(NamedTuple):
 class Usage(NamedTuple):
     prompt_tokens: int
     cached_tokens: int | None  # None if the server does not report it.
+    output_tokens: int
 
 
 class Dialect(ABC):
@@ -73,13 +74,19 @@ class Chat(Dialect):
         if not payload.get("choices"):
             return None
         choice = payload["choices"][0]
-        return (choice.get("delta") or choice.get("message") or {}).get("content") or ""
+        said = choice.get("delta") or choice.get("message") or {}
+        # Some servers announce the role at once, long before the first token.
+        if "delta" in choice and [name for name in said if said[name]] == ["role"]:
+            return None
+        return said.get("content") or ""
 
     def usage(self, payload: Body) -> Usage | None:
         if not (usage := payload.get("usage")):
             return None
         details = usage.get("prompt_tokens_details") or {}
-        return Usage(usage["prompt_tokens"], details.get("cached_tokens"))
+        return Usage(
+            usage["prompt_tokens"], details.get("cached_tokens"), usage["completion_tokens"]
+        )
 
 
 class Messages(Dialect):
@@ -110,7 +117,9 @@ class Messages(Dialect):
             return None
         cached = usage.get("cache_read_input_tokens")
         written = usage.get("cache_creation_input_tokens") or 0
-        return Usage(usage["input_tokens"] + written + (cached or 0), cached)
+        return Usage(
+            usage["input_tokens"] + written + (cached or 0), cached, usage["output_tokens"]
+        )
 
 
 class Responses(Dialect):
@@ -140,7 +149,8 @@ class Responses(Dialect):
     def usage(self, payload: Body) -> Usage | None:
         if not (usage := payload.get("response", payload).get("usage")):
             return None
-        return Usage(usage["input_tokens"], usage["input_tokens_details"]["cached_tokens"])
+        cached = usage["input_tokens_details"]["cached_tokens"]
+        return Usage(usage["input_tokens"], cached, usage["output_tokens"])
 
 
 DIALECTS: dict[Api, Dialect] = {

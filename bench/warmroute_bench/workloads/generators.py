@@ -84,7 +84,8 @@ class SharedPrefix(Generator, frozen=True):
             prefix = scope % self.prefixes
         tokens = self.prefix_tokens + self.question_tokens
         blocks = _extend(_shared(prefix, self.prefix_tokens), first_id(scope), tokens)
-        return Conversation(str(number), (Turn(blocks, tokens, self.output_tokens),), chat=False)
+        turn = Turn(blocks, tokens, self.output_tokens)
+        return Conversation(str(number), (turn,), chat=False, system_tokens=self.prefix_tokens)
 
 
 class Agents(Generator, frozen=True):
@@ -138,7 +139,7 @@ class _Author:
                 tokens = system_tokens + self._draw(shape.opening_tokens, 0.3)
             else:
                 blocks = blocks[: self._unbroken(len(blocks), system)]
-        return Conversation(name, tuple(turns))
+        return Conversation(name, tuple(turns), system_tokens=system_tokens)
 
     def _unbroken(self, blocks: int, system: int) -> int:
         """How many of this prompt's blocks the next one keeps."""

@@ -6,13 +6,15 @@ from typing import Literal, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
+from warmroute.settings import SettingsError
+
 BLOCK_TOKENS = 64
 
 Blocks = NDArray[np.int64]
 Half = Literal["all", "tuning", "held-out"]
 
 
-class TraceError(Exception):
+class TraceError(SettingsError):
     """The workload cannot be read; the message says where and why."""
 
 
@@ -32,6 +34,7 @@ class Conversation:
     turns: tuple[Turn, ...]
     chat: bool = True  # It has a first message by which a router could know it.
     final: bool = True  # False if a later arrival has the same id.
+    system_tokens: int = 0  # So much of each prompt is its system message, where that is known.
 
 
 class Source(Protocol):

@@ -7,11 +7,19 @@ from pathlib import Path
 from random import Random
 
 import msgspec
+import numpy as np
 
 from warmroute_bench.workloads.claude_code import ClaudeCode
 from warmroute_bench.workloads.files import trace_files
 from warmroute_bench.workloads.generators import GENERATORS
-from warmroute_bench.workloads.model import Conversation, Half, Source, TraceError, Turn
+from warmroute_bench.workloads.model import (
+    BLOCK_TOKENS,
+    Conversation,
+    Half,
+    Source,
+    TraceError,
+    Turn,
+)
 from warmroute_bench.workloads.mooncake import Mooncake
 
 _MOST_SKIPPED = 1000
@@ -41,6 +49,7 @@ class Workload:
     seed: int = 0
     max_think: float = 60.0
     max_context: int = 200_000  # A conversation ends before its first longer turn.
+    scale: float = 1.0  # Shrinks prompts and replies, before `max_context` applies.
 
     def conversations(self) -> Iterator[Conversation]:
         """Without end: a closed loop takes the next whenever one finishes."""
@@ -74,9 +83,23 @@ class Workload:
 
     def _limit(self, conversation: Conversation) -> Conversation:
         turns: list[Turn] = []
-        for turn in conversation.turns:
+        for turn in map(self._shrink, conversation.turns):
             if turn.prompt_tokens + turn.output_tokens > self.max_context:
                 break
             agents = tuple(agent for agent in map(self._limit, turn.agents) if agent.turns)
             turns.append(replace(turn, think=min(turn.think, self.max_think), agents=agents))
-        return replace(conversation, turns=tuple(turns))
+        system_tokens = int(conversation.system_tokens * self.scale)
+        return replace(conversation, turns=tuple(turns), system_tokens=system_tokens)
+
+    def _shrink(self, turn: Turn) -> Turn:
+        """Every prompt keeps the blocks at the same positions, so what was shared still is."""
+        if self.scale == 1:
+            return turn
+        tokens = max(int(turn.prompt_tokens * self.scale), 1)
+        kept = (np.arange(1, tokens // BLOCK_TOKENS + 1) / self.scale).astype(int) - 1
+        return replace(
+            turn,
+            blocks=turn.blocks[kept[kept < len(turn.blocks)]],
+            prompt_tokens=tokens,
+            output_tokens=max(round(turn.output_tokens * self.scale), 1),
+        )

@@ -1,0 +1,1 @@
+"""The simulator's workloads, played over HTTP. See docs/live-benchmarks.md."""
