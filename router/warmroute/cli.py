@@ -66,7 +66,7 @@ def serve(
         str | None, _option("admin_host", "ADDRESS", "Where the admin port listens.")
     ] = None,
     admin_port: Annotated[
-        int | None, _option("admin_port", "PORT", "Metrics and the admin API.")
+        int | None, _option("admin_port", "PORT", "The dashboard, metrics and the admin API.")
     ] = None,
     redis: Annotated[
         str | None, _option("redis", "URL", "Keeps the index. Without it, Valkey is embedded.")
