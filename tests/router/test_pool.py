@@ -156,7 +156,7 @@ async def test_marks_change_nothing_without_our_pool(tokenizer):
 
 async def test_a_prompt_cache_key_is_a_hint_and_no_more(tokenizer):
     async with cluster(tokenizer, 4) as running:
-        bodies = [chat(text(200, seed), prompt_cache_key="k") for seed in range(5)]
+        bodies = [chat(text(200, seed), prompt_cache_key="k") for seed in range(1, 6)]
         (hinted,) = {(await running.post(body)).worker for body in bodies}
         home = (await running.post(chat(HISTORY))).worker
         assert home != hinted

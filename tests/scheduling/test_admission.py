@@ -46,7 +46,7 @@ def test_it_is_let_in_once_another_has_paused_for_long():
     del fleet.histories[0]
     while not tick(fleet):
         take_turns(fleet)
-    assert request.ticket and 5 < fleet.now - stopped < 30
+    assert request.ticket and 2 < fleet.now - stopped < 30
 
 
 @pytest.mark.parametrize("max_hold", [1, 20])

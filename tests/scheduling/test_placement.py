@@ -182,3 +182,14 @@ def test_twins_with_one_prompt_leave_one_resting_conversation():
     for ticket in [fleet.start(history) for _ in range(5)]:
         fleet.scheduler.release(ticket, True, None, 0.0)
     assert fleet.targets[0].load.resting == 1
+
+
+def test_a_few_conversations_spread_when_they_bring_as_much_as_they_share():
+    fleet, system = Fleet(4), text(2000)
+    assert len({fleet.turn(system + text(800)) for _ in range(8)}) >= 3
+
+
+def test_a_placement_hint_gathers_cold_requests():
+    fleet = Fleet(4)
+    tickets = [fleet.start(text(300), hint=7) for _ in range(6)]
+    assert len({ticket.target for ticket in tickets}) == 1

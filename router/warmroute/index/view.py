@@ -72,7 +72,8 @@ class Index:
             pooled = hosted = blocks = walk.depths.get(cache.bit, 0)
             if holder.host.confirmed_blocks:
                 hosted = pooled = self._table.extend(walk.keys, blocks, holder.host.bit)
-            if pool:
+            # vLLM's hashes name an adapter's path and not its weights, so the pool skips those.
+            if pool and adapter is None:
                 if pool not in walk.pools:
                     walk.pools[pool] = pool.depth(walk.keys, now)
                 pooled = max(hosted, walk.pools[pool])

@@ -19,6 +19,7 @@ from warmroute.scheduling.request import Ticket
 WARM_PATH = "/v1/cache/warm"
 # The worker writes to the pool after its answer. This long without a block arriving, we give up.
 _POOL_SILENCE_SECONDS = 5.0
+_WARM_SECONDS = 300
 _ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking", "image")
 # Replaced only where the client set them. None of them changes the prompt.
 _ONE_TOKEN = {
@@ -43,7 +44,7 @@ class _Placement:
 
     def __call__(self, worker: Worker, ticket: Ticket) -> None:
         self.block_size, self.predicted = worker.target.cache.block_size, ticket.cached_tokens
-        self.pooled = worker.target.pool is not None
+        self.pooled = worker.target.pool is not None and ticket.job.adapter is None
         self.missing = set()
         follower = worker.follower
         if self.pooled and follower and ticket.job.prompt.exact:
@@ -72,6 +73,9 @@ async def warm(intake: Intake, dispatcher: Dispatcher, request: web.Request) -> 
     call, workers = new_call(request, api, raw, body), intake.workers_for(body)
     call.fields |= fields
     job = await intake.job(call, body | fields, workers)
+    if job:
+        # A mark also makes the pool write what the worker's own cache already had.
+        call.retain.append((job.prompt.token_count, _WARM_SECONDS))
     with ExitStack() as cleanup:
         call.on_placed = placement = _Placement(cleanup)
         response = await dispatcher.send(call, job, workers)

@@ -5,9 +5,9 @@ back cold in its turn. Holding it keeps the others warm, until one ends or takes
 """
 
 from warmroute.scheduling.policies import Choice
-from warmroute.scheduling.rates import HELD_TOKEN_SECONDS, prefill_work
+from warmroute.scheduling.rates import prefill_work
 from warmroute.scheduling.target import Target
-from warmroute.scheduling.transfer import TRIAL_TOKENS, Plan, load_seconds
+from warmroute.scheduling.transfer import TRIAL_TOKENS, Plan, has_fast_pool, load_seconds
 
 USABLE_CACHE = 0.95
 # A request with this share of its last turn on a GPU goes at once, before that is evicted too.
@@ -17,17 +17,12 @@ _SHORT_SECONDS = 0.25
 # to load, and of the stall that its recompute causes. Both were set in the simulator.
 _REST_PER_LOAD = 1.3
 _REST_PER_STALL = 20.0
-# One that has rested this many times the mean has probably ended.
-_REST_OF_ENDED = 3.0
 # A full worker is given a cold request only when it can start on it, since a request that waits
 # there pins memory and blocks warm ones. These margins keep its link and GPU from idling.
 _LINK_SECONDS = 0.5
 _QUEUE_SECONDS = 1.0
 # The same for a worker that has memory to spare.
 _LONG_QUEUE_SECONDS = 5.0
-# A pool is fast if loading a token takes at most this many times as long as a reply spends
-# reading it. The link then keeps up with the GPU even if every turn has to load.
-_FAST_POOL = 1.5
 
 
 def open_targets(choice: Choice) -> list[bool] | None:
@@ -38,7 +33,7 @@ def open_targets(choice: Choice) -> list[bool] | None:
     ways = list(zip(choice.targets, choice.plans, strict=True))
     if all(_swamped(target, plan, choice.now) for target, plan in ways):
         return [False] * len(ways)
-    if choice.habits.agentic < 0.5 or all(map(_has_fast_pool, choice.targets)):
+    if choice.habits.agentic < 0.5 or all(map(has_fast_pool, choice.targets)):
         return None
     own = choice.conversation.own(choice.tokens)
     return [_has_room(target, plan, own, choice) for target, plan in ways]
@@ -46,14 +41,6 @@ def open_targets(choice: Choice) -> list[bool] | None:
 
 def _swamped(target: Target, plan: Plan, now: float) -> bool:
     return target.load.queue.backlog(now) > _LONG_QUEUE_SECONDS and plan.seconds > _SHORT_SECONDS
-
-
-def _has_fast_pool(target: Target) -> bool:
-    rates = target.rates
-    if target.pool is None or rates.loads.token_seconds is None or rates.loads.trust < 0.5:
-        return False
-    reading = rates.model.output_tokens * HELD_TOKEN_SECONDS * rates.decode.scale
-    return rates.loads.token_seconds <= _FAST_POOL * reading
 
 
 def _has_room(target: Target, plan: Plan, own: int, choice: Choice) -> bool:
@@ -71,7 +58,7 @@ def _has_room(target: Target, plan: Plan, own: int, choice: Choice) -> bool:
         rest = _REST_PER_LOAD * (plan.seconds + stall)
     else:
         rest = plan.seconds + _REST_PER_STALL * stall
-    return now - load.evicted_since(room) > min(rest, _REST_OF_ENDED * choice.habits.mean_rest)
+    return now - load.evicted_since(room) > min(rest, choice.habits.long_rest)
 
 
 def awaits_pool(choice: Choice, best: int) -> bool:

@@ -20,7 +20,11 @@ def book(job: Job, choice: Choice, scores: Sequence[float], chosen: int) -> Tick
         to_first_token += load.link.backlog(now) + plan.load_seconds
         loading = load.link.add(plan.load_seconds, 0, False, now)
     prefill = load.queue.add(seconds, to_first_token, job.streamed, now)
-    if target.pool and (cold := choice.tokens - plan.reused_tokens) > TRIAL_TOKENS:
+    if (
+        target.pool
+        and job.adapter is None
+        and (cold := choice.tokens - plan.reused_tokens) > TRIAL_TOKENS
+    ):
         writing = load_seconds(target, cold, seconds)
         done_at = now + prefill.expected_wait + writing
         write = Write(match.keys, match.blocks, writing, done_at, certain=not job.streamed)
@@ -70,7 +74,7 @@ def _end_prefill(ticket: Ticket, computed: bool, now: float) -> None:
         target.cache.retract(ticket.claim)
         return
     target.cache.fulfil(ticket.claim)
-    if target.pool:
+    if target.pool and ticket.job.adapter is None:
         target.pool.record(ticket.match.keys, target.cache.block_size, now)
 
 

@@ -15,6 +15,8 @@ from warmroute.scheduling.habits import Habits
 from warmroute.scheduling.load import Load, Rest
 
 _MAX_RESTING = 50_000
+# A conversation has ended once it has rested well past what others did, within these bounds.
+_REST_MARGIN = 1.25
 _SHORTEST_REST, _LONGEST_REST = 60.0, 600.0
 # Enough of a prompt's head to cover any system prompt and tool list.
 _HEAD_BLOCKS = 4096
@@ -111,7 +113,7 @@ class Conversations:
         return conversation
 
     def _expire(self, now: float) -> None:
-        longest = min(max(4 * self.habits.mean_rest, _SHORTEST_REST), _LONGEST_REST)
+        longest = min(max(_REST_MARGIN * self.habits.long_rest, _SHORTEST_REST), _LONGEST_REST)
         while self._resting:
             conversation, since = next(iter(self._resting.items()))
             if now - since < longest and len(self._resting) < _MAX_RESTING:

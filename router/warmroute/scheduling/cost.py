@@ -8,9 +8,11 @@ import math
 from collections.abc import Sequence
 
 from warmroute.scheduling.admission import USABLE_CACHE, awaits_pool, open_targets
+from warmroute.scheduling.fairness import excess_conversations
 from warmroute.scheduling.load import Load
 from warmroute.scheduling.policies import Choice
 from warmroute.scheduling.rates import HELD_TOKEN_SECONDS, prefill_work
+from warmroute.scheduling.transfer import has_fast_pool
 
 # Work delays its own request and, even on an idle worker, whatever arrives next.
 _ALWAYS_DELAYED = 2
@@ -19,11 +21,8 @@ _HELD_WEIGHT = 10
 _LEAST_DECODE_WEIGHT = 0.03
 # An evicted conversation is recomputed, and evicts another when it is.
 _EVICTION_ROUNDS = 2
-# One warm prefix would draw every conversation. A worker may have this many more than a colder
-# one, or than one as warm; each further one costs reference seconds for all its turns to come.
-_SLACK_OVER_COLDER = 7
-_SLACK_OVER_EQUAL = 1
-_SLACK_SHARE = 0.25
+_ROOMY = 0.6
+# Reference seconds for each conversation past a worker's fair share, over its turns to come.
 _CROWD_WORK = 0.5
 # Smaller gains are within the error of the estimates, and would move conversations to and fro.
 _MOVE_SECONDS = 0.25
@@ -43,25 +42,26 @@ class TimeCost:
 
 
 def _costs(choice: Choice) -> list[float]:
-    tokens, now, habits = choice.tokens, choice.now, choice.habits
-    own, soon = choice.conversation.own(tokens), habits.back_soon
+    tokens, now, habits, targets = choice.tokens, choice.now, choice.habits, choice.targets
+    own = choice.conversation.own(tokens)
     # An agent waits for the whole reply, so delays after the first token count in full.
     # Otherwise the first token is what is felt, and those delays only break ties.
     after = max(habits.agentic, _LEAST_DECODE_WEIGHT)
-    # Reference seconds to recompute one token of a conversation like this one.
-    token_work = prefill_work(tokens, 0) / max(tokens, 1)
-    link_delayed = _ALWAYS_DELAYED + _HELD_WEIGHT * choice.held / len(choice.targets)
+    # With a fast pool a resting conversation can go on anywhere, so it burdens no worker.
+    tied = not all(map(has_fast_pool, targets))
+    soon = tied * habits.back_soon
+    excesses = excess_conversations(choice, tied * habits.returning)
+    evictions = _evictions(choice, own, tied * after * habits.returning)
+    link_delayed = _ALWAYS_DELAYED + _HELD_WEIGHT * choice.held / len(targets)
     home = _warm_home(choice)
 
     costs = []
-    for target, plan, excess in zip(choice.targets, choice.plans, _excesses(choice), strict=True):
+    for target, plan, excess, evicted in zip(
+        targets, choice.plans, excesses, evictions, strict=True
+    ):
         load, rates = target.load, target.rates
-        work = plan.work
-        live = load.tokens + after * habits.returning * load.resting_tokens
-        if (overflow := live + own - USABLE_CACHE * load.capacity) > 0:
-            work += _EVICTION_ROUNDS * min(overflow, own, live) * token_work
         batch = load.requests + soon * len(load.rests)
-        work = work * (_ALWAYS_DELAYED + after * batch) + _CROWD_WORK * excess
+        work = (plan.work + evicted) * (_ALWAYS_DELAYED + after * batch) + _CROWD_WORK * excess
         # Every decode step reads the KV of the whole batch: ours theirs, and theirs ours.
         read = load.tokens + soon * load.resting_tokens + own * (1 + batch)
         decode = after * rates.model.output_tokens * HELD_TOKEN_SECONDS * read
@@ -72,21 +72,22 @@ def _costs(choice: Choice) -> list[float]:
     return costs
 
 
-def _excesses(choice: Choice) -> list[float]:
-    """How many conversations each worker has beyond its fair share, given its speed."""
-    returning = choice.habits.returning
-    crowds = [t.load.requests + returning * len(t.load.rests) for t in choice.targets]
-    scales = [target.rates.prefill.scale for target in choice.targets]
-    fastest = min(scales)
-    burdens = [crowd * scale / fastest for crowd, scale in zip(crowds, scales, strict=True)]
-    cached = [match.cached_tokens for match in choice.matches]
-    warmest, lightest = max(cached), min(burdens)
-    lightest_warm = min([b for b, tokens in zip(burdens, cached, strict=True) if tokens == warmest])
-    fair = min(
-        lightest + max(_SLACK_OVER_COLDER, _SLACK_SHARE * lightest),
-        lightest_warm + max(_SLACK_OVER_EQUAL, _SLACK_SHARE * lightest_warm),
+def _evictions(choice: Choice, own: int, returning: float) -> list[float]:
+    """Reference seconds to recompute the live tokens that this request pushes out of each cache."""
+    loads = [target.load for target in choice.targets]
+    lives = [load.tokens + returning * load.resting_tokens for load in loads]
+    # Where all caches are nearly full, a conversation that moves only takes its pressure along.
+    # What it already holds is then not charged.
+    roomy = any(
+        live + own < _ROOMY * load.capacity for load, live in zip(loads, lives, strict=True)
     )
-    return [burden - fair if burden > fair else 0.0 for burden in burdens]
+    token_work = _EVICTION_ROUNDS * prefill_work(choice.tokens, 0) / max(choice.tokens, 1)
+    works = []
+    for load, live, match in zip(loads, lives, choice.matches, strict=True):
+        overflow = live + own - USABLE_CACHE * load.capacity
+        added = own if roomy else choice.tokens - match.cached_tokens
+        works.append(token_work * min(overflow, added, live) if overflow > 0 else 0.0)
+    return works
 
 
 def _warm_home(choice: Choice) -> Load | None:

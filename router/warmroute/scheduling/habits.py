@@ -1,8 +1,10 @@
 """How a model's clients behave, as running averages."""
 
-from dataclasses import dataclass
+from collections import deque
+from dataclasses import dataclass, field
 
 _RATE = 0.02
+_LONG_QUANTILE = 0.95
 # The shares of continuing requests between which traffic goes from single requests to agents.
 _SINGLE, _AGENTS = 0.4, 0.7
 
@@ -15,7 +17,10 @@ class Habits:
     continuing: float = 0.0
     mean_rest: float = 30.0
     mean_turn: float = 1.0
+    # Few conversations come back after resting this long.
+    long_rest: float = 100.0
     _returns: int = 0
+    _rests: deque[float] = field(default_factory=lambda: deque(maxlen=256))
 
     @property
     def agentic(self) -> float:
@@ -34,6 +39,9 @@ class Habits:
         self.continuing += (1 - self.continuing) * _RATE
         self.returning += (1 - self.returning) * _RATE
         self._returns += 1
+        self._rests.append(rest)
+        if self._returns % 32 == 0:
+            self.long_rest = sorted(self._rests)[int(_LONG_QUANTILE * len(self._rests))]
         rate = max(_RATE, 1 / self._returns)
         self.mean_rest += (rest - self.mean_rest) * rate
         self.mean_turn += (turn - self.mean_turn) * rate

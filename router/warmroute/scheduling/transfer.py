@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from warmroute.index.view import Match
-from warmroute.scheduling.rates import prefill_work
+from warmroute.scheduling.rates import HELD_TOKEN_SECONDS, prefill_work
 from warmroute.scheduling.target import Target
 
 # Host memory is a few tens of GB/s away: reference seconds for one token's KV.
@@ -13,6 +13,7 @@ _UNTIMED_SHARE = 0.25
 # Smaller loads are never declined. They cost little, and keep the pool's speed measured.
 TRIAL_TOKENS = 1024
 _TRIAL_SECONDS = 30.0
+_FAST_POOL = 1.5
 
 
 class Plan(NamedTuple):
@@ -31,6 +32,18 @@ class Plan(NamedTuple):
 def load_seconds(target: Target, tokens: int, recompute_seconds: float) -> float:
     per_token = target.rates.loads.token_seconds
     return recompute_seconds * _UNTIMED_SHARE if per_token is None else tokens * per_token
+
+
+def has_fast_pool(target: Target) -> bool:
+    """Whether the link would keep up with the GPU even if every turn had to load.
+
+    It does if loading a token takes not much longer than a reply spends reading it.
+    """
+    rates = target.rates
+    if target.pool is None or rates.loads.token_seconds is None or rates.loads.trust < 0.5:
+        return False
+    reading = rates.model.output_tokens * HELD_TOKEN_SECONDS * rates.decode.scale
+    return rates.loads.token_seconds <= _FAST_POOL * reading
 
 
 def plan(tokens: int, match: Match, target: Target, now: float) -> Plan:
