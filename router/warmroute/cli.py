@@ -4,6 +4,7 @@ import asyncio
 import json
 import logging
 import os
+import signal
 import sys
 from importlib.metadata import entry_points, version
 from pathlib import Path
@@ -83,14 +84,22 @@ def serve(
     """Route requests to the vLLM workers that will answer them soonest.
 
     Every setting is also a WARMROUTE_* variable and a key of the config file.
+    SIGHUP reloads that file's workers and tenants.
     """
-    from warmroute.router import run_router
+    from warmroute.router import Router, run_router
 
     settings = _settings(context, config)
-    set_up_logging(settings.log_level)
+    set_up_logging(settings.log_level, settings.log_format)
+
+    def reload(router: Router) -> None:
+        try:
+            router.control.reload(_settings(context, config))
+        except SettingsError as error:
+            log.error("not reloaded: %s", error)
 
     async def run() -> None:
         async with run_router(settings) as router:
+            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reload, router)
             log.info("serving on %s, admin on %s", router.url, router.admin_url)
             await asyncio.Event().wait()
 

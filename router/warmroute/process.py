@@ -15,7 +15,7 @@ import uvloop
 _FILES_IF_UNLIMITED = 10_240
 
 
-def set_up_logging(level: str) -> None:
+def set_up_logging(level: str, style: str = "text") -> None:
     logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", stream=sys.stderr)
     logging.getLogger("warmroute").setLevel(level.upper())
 

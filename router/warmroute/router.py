@@ -1,28 +1,34 @@
 """Puts the parts together and opens the two ports."""
 
-import os
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
 from random import Random
 
-from aiohttp import web
-from yarl import URL
-
 from warmroute.admin.app import Admin
+from warmroute.control import Control
 from warmroute.fleet.client import open_session
 from warmroute.fleet.fleet import Fleet
 from warmroute.index.server import connect
 from warmroute.insights.recorder import Recorder
 from warmroute.insights.stabiliser import Stabiliser
+from warmroute.listen import Port, listen
 from warmroute.proxy.app import Proxy
 from warmroute.proxy.dispatch import Dispatcher
+from warmroute.proxy.front import Front
 from warmroute.proxy.gate import Gate
+from warmroute.proxy.intake import Intake
 from warmroute.proxy.tally import Tally
+from warmroute.replicas.books import Books
+from warmroute.replicas.exchange import Exchange
 from warmroute.scheduling.scheduler import POLICIES, Scheduler
-from warmroute.settings import Settings, SettingsError, reveal
+from warmroute.settings import Settings, is_loopback, reveal
+from warmroute.telemetry.setup import Parts, telemetry
+from warmroute.tenants import Tenants
+from warmroute.tls import server_context, worker_context
 
-_BACKLOG = 4096
+_ADMIN_GRACE_SECONDS = 1.0
+_ADMIN_CONNECTIONS = 1000
 
 
 @dataclass(frozen=True, slots=True)
@@ -30,6 +36,7 @@ class Router:
     url: str
     admin_url: str
     fleet: Fleet
+    control: Control
 
 
 @asynccontextmanager
@@ -37,46 +44,44 @@ async def run_router(settings: Settings) -> AsyncIterator[Router]:
     """Serves until the block ends, then lets requests finish for up to `shutdown_timeout`."""
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
+        tls = server_context(settings)
+        session = await enter(open_session(worker_context(settings)))
         redis = await enter(connect(reveal(settings.redis)))
-        session = await enter(open_session())
         policy = POLICIES[settings.policy]()
         scheduler = Scheduler(policy, Random(), settings.max_hold, settings.max_queue)
         fleet = await enter(Fleet(settings, scheduler, session, redis))
-        tally = Tally()
+        tally, tenants, intake = Tally(), Tenants(settings), Intake(fleet, settings)
         dispatcher = Dispatcher(scheduler, Gate(scheduler, fleet.workers), session, tally)
-        proxy = Proxy(fleet, dispatcher, tally, settings.max_body_bytes)
+        control = Control(settings, fleet, tenants)
+        # An embedded server has no other routers.
+        if settings.redis:
+            exchange = await enter(Exchange(redis, Books(fleet, tenants, dispatcher.stored)))
+            scheduler.on_change, control.announce = exchange.changed.set, exchange.order
         if settings.stabilise:
-            proxy.intake.editor = Stabiliser().edit
+            intake.editor = Stabiliser().edit
         recorder = await enter(Recorder(settings, fleet, redis)) if settings.insights else None
         if recorder:
             dispatcher.observers.append(recorder.observe)
-        admin = Admin(fleet, tally, recorder, reveal(settings.admin_token)).app()
-        grace = settings.shutdown_timeout
-        admin_url = await enter(
-            _listen(admin, settings.admin_host, settings.admin_port, "admin-", 1)
+        scrape = await enter(telemetry(settings, Parts(fleet, intake, dispatcher, tally, recorder)))
+
+        admin = Admin(fleet, control, tally, recorder, scrape, reveal(settings.admin_token))
+        proxy = Proxy(fleet, Front(settings, tenants, tally), intake, dispatcher)
+        side = Port(
+            settings.admin_host,
+            settings.admin_port,
+            "admin-",
+            # A certificate is seldom valid for loopback, where nobody could listen in anyway.
+            None if is_loopback(settings.admin_host) else tls,
+            _ADMIN_GRACE_SECONDS,
+            _ADMIN_CONNECTIONS,
         )
-        url = await enter(_listen(proxy.app(), settings.host, settings.port, "", grace))
-        yield Router(url, admin_url, fleet)
-
-
-@asynccontextmanager
-async def _listen(
-    app: web.Application, host: str, port: int, flag: str, grace: float
-) -> AsyncIterator[str]:
-    # Cancelling a handler when its client leaves is what aborts the worker's request.
-    # aiohttp waits for its timeout twice: before and after it cuts off request bodies.
-    runner = web.AppRunner(
-        app, handler_cancellation=True, access_log=None, shutdown_timeout=grace / 2
-    )
-    await runner.setup()
-    try:
-        try:
-            await web.TCPSite(runner, host, port, backlog=_BACKLOG).start()
-        except OSError as error:
-            reason = os.strerror(error.errno) if error.errno and error.errno > 0 else str(error)
-            raise SettingsError(
-                f"cannot listen on {host}:{port} ({reason}); change --{flag}host or --{flag}port"
-            ) from None
-        yield str(URL.build(scheme="http", host=host, port=runner.addresses[0][1]))
-    finally:
-        await runner.cleanup()
+        main = Port(
+            settings.host,
+            settings.port,
+            "",
+            tls,
+            settings.shutdown_timeout,
+            settings.max_connections,
+        )
+        admin_url = await enter(listen(admin.app(), side))
+        yield Router(await enter(listen(proxy.app(), main)), admin_url, fleet, control)

@@ -2,12 +2,14 @@
 
 import difflib
 import logging
-from collections.abc import Mapping
+from collections import Counter
+from collections.abc import Hashable, Mapping
 from ipaddress import ip_address
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 from urllib.parse import urlsplit
 
+import msgspec
 import yaml
 from pydantic import (
     AfterValidator,
@@ -17,8 +19,10 @@ from pydantic import (
     Field,
     SecretStr,
     ValidationError,
+    model_validator,
 )
-from redis.connection import parse_url
+
+from warmroute.index.urls import client_for
 
 log = logging.getLogger(__name__)
 
@@ -29,7 +33,7 @@ class SettingsError(Exception):
     pass
 
 
-def _worker_url(url: str) -> str:
+def worker_url(url: str) -> str:
     parts = urlsplit(url)
     if parts.username or parts.password:
         raise ValueError("a URL cannot hold credentials; use worker_api_key")
@@ -45,6 +49,14 @@ def _listed(value: Any) -> Any:
     return value.replace(",", " ").split() if isinstance(value, str) else value
 
 
+def _mapping(value: Any) -> Any:
+    """A variable holds a mapping as JSON."""
+    try:
+        return msgspec.json.decode(value) if isinstance(value, str) else value
+    except msgspec.DecodeError:
+        raise ValueError("must be a JSON object") from None
+
+
 def _distinct(urls: list[str]) -> list[str]:
     if repeated := {url for url in urls if urls.count(url) > 1}:
         raise ValueError(f"{min(repeated)} is listed twice")
@@ -52,20 +64,51 @@ def _distinct(urls: list[str]) -> list[str]:
 
 
 def _redis_url(url: SecretStr) -> SecretStr:
-    parse_url(url.get_secret_value())  # type: ignore[no-untyped-call]
+    client_for(url.get_secret_value())
     return url
 
 
-Port = Annotated[int, Field(ge=0, le=65535)]
-Seconds = Annotated[float, Field(gt=0, allow_inf_nan=False)]
-Amount = Annotated[float, Field(ge=0, allow_inf_nan=False)]
+def _not_boolean(value: Any) -> Any:
+    if isinstance(value, bool):
+        raise ValueError("must be a number, and YAML reads this as true or false")
+    return value
+
+
+def _stripped(value: Any) -> Any:
+    """A secret made with `echo` ends in a newline, which no header can hold."""
+    if isinstance(value, str) and not ((value := value.strip()) and value.isprintable()):
+        raise ValueError("must be printable text on one line")
+    return value
+
+
+Number = BeforeValidator(_not_boolean)
+Port = Annotated[int, Number, Field(ge=0, le=65535)]
+Count = Annotated[int, Number, Field(gt=0)]
+Seconds = Annotated[float, Number, Field(gt=0, allow_inf_nan=False)]
+Amount = Annotated[float, Number, Field(ge=0, allow_inf_nan=False)]
+Secret = Annotated[SecretStr, BeforeValidator(_stripped)]
+Secrets = Annotated[list[Secret], BeforeValidator(_listed)]
+TenantName = Annotated[str, Field(pattern=r"^[\w.-]{1,64}$")]
+
+
+class TenantSettings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True)
+
+    keys: Annotated[Secrets, Field(min_length=1)]
+    requests_per_minute: Seconds | None = None
+    max_concurrent: Count | None = None
+    priority: Literal["high", "normal", "low"] = "normal"
+
+    def with_defaults(self, settings: "Settings") -> Self:
+        names = {"requests_per_minute", "max_concurrent"} - self.model_fields_set
+        return self.model_copy(update={name: getattr(settings, name) for name in names})
 
 
 class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True)
 
     workers: Annotated[
-        list[Annotated[str, AfterValidator(_worker_url)]],
+        list[Annotated[str, AfterValidator(worker_url)]],
         BeforeValidator(_listed),
         AfterValidator(_distinct),
         Field(min_length=1),
@@ -74,14 +117,26 @@ class Settings(BaseModel):
     port: Port = 8000
     admin_host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
     admin_port: Port = 8001
-    redis: Annotated[SecretStr, AfterValidator(_redis_url)] | None = None
+    redis: Annotated[Secret, AfterValidator(_redis_url)] | None = None
     tokenizer: str | None = None
     policy: Literal["warmroute", "round-robin", "least-requests"] = "warmroute"
-    worker_api_key: SecretStr | None = None
-    max_body_bytes: Annotated[int, Field(gt=0)] = 32 * 1024 * 1024
-    admin_token: SecretStr | None = None
+    api_keys: Secrets = []
+    tenants: Annotated[dict[TenantName, TenantSettings], BeforeValidator(_mapping)] = {}
+    requests_per_minute: Seconds | None = None
+    max_concurrent: Count | None = None
+    salt_secret: Secret | None = None
+    trust_clients: bool = False
+    worker_api_key: Secret | None = None
+    admin_token: Secret | None = None
+    tls_cert: Path | None = None
+    tls_key: Path | None = None
+    worker_ca: Path | None = None
+    max_body_bytes: Count = 32 * 1024 * 1024
+    max_messages: Count = 100_000
+    max_requests: Count = 20_000
+    max_connections: Count = 50_000
     max_hold: Amount = 60.0
-    max_queue: Annotated[int, Field(ge=0)] = 4096
+    max_queue: Annotated[int, Number, Field(ge=0)] = 4096
     health_interval: Seconds = 1.0
     stall_timeout: Seconds = 60.0
     shutdown_timeout: Seconds = 30.0
@@ -95,6 +150,24 @@ class Settings(BaseModel):
     decode_watts: Amount = 380.0
     stabilise: bool = False
     log_level: Literal["debug", "info", "warning", "error"] = "info"
+    log_format: Literal["text", "json"] = "text"
+    otlp_endpoint: str | None = None
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        keys = [*self.api_keys, *(key for group in self.tenants.values() for key in group.keys)]
+        if len({key.get_secret_value() for key in keys}) < len(keys):
+            raise ValueError("api_keys and tenants: a key is listed twice")
+        if not keys and (self.requests_per_minute or self.max_concurrent):
+            raise ValueError("requests_per_minute and max_concurrent need api_keys or tenants")
+        if self.tls_key and not self.tls_cert:
+            raise ValueError("tls_key needs tls_cert")
+        if not (is_loopback(self.admin_host) or self.admin_token):
+            raise ValueError(
+                "admin_host: the admin port can drain workers, so on this address it needs "
+                f"{ENV_PREFIX}ADMIN_TOKEN"
+            )
+        return self
 
 
 def load_settings(
@@ -120,22 +193,18 @@ def load_settings(
     if "workers" not in given:
         raise SettingsError("no workers: pass --worker URL for each vLLM server")
     try:
-        settings = Settings(**{name: value for name, (value, _) in given.items()})
+        return Settings(**{name: value for name, (value, _) in given.items()})
     except ValidationError as error:
         problems = []
         for problem in error.errors():
-            name = str(problem["loc"][0])
             reason = problem["msg"].removeprefix("Value error, ")
+            name, *inner = [str(part) for part in problem["loc"]] or [""]
             if problem["type"] == "extra_forbidden":
-                reason = "not a setting" + _suggestion(name)
-            problems.append(f"{given[name][1]}: {reason}")
+                reason = "not a setting" + ("" if inner else _suggestion(name))
+            if name == "tenants" and inner:
+                reason = f"{'.'.join(inner)}: {reason}"
+            problems.append(f"{given[name][1]}: {reason}" if name else reason)
         raise SettingsError("\n".join(problems)) from None
-    if not (is_loopback(settings.admin_host) or settings.admin_token):
-        raise SettingsError(
-            f"{given['admin_host'][1]}: the admin port can drain workers, so on this address it "
-            f"needs {ENV_PREFIX}ADMIN_TOKEN"
-        )
-    return settings
 
 
 def reveal(secret: SecretStr | None) -> str | None:
@@ -149,13 +218,22 @@ def is_loopback(host: str) -> bool:
         return host == "localhost"
 
 
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        """PyYAML would let the last of two equal keys win, and so lose settings in silence."""
+        for name, count in Counter(_field(str(key.value)) for key, _ in node.value).items():
+            if count > 1:
+                raise ValueError(f"{name} is given twice")
+        return super().construct_mapping(node, deep)
+
+
 def _read_config(path: Path) -> dict[Any, Any]:
     try:
         with path.open("rb") as file:
-            content = yaml.safe_load(file)
+            content = yaml.load(file, _Loader)
     except OSError as error:
         raise SettingsError(f"cannot read {path}: {error.strerror}") from None
-    except (yaml.YAMLError, RecursionError) as error:
+    except (yaml.YAMLError, RecursionError, ValueError) as error:
         raise SettingsError(f"{path} is not valid YAML: {error}") from None
     if not isinstance(content, dict | None):
         raise SettingsError(f"{path} must hold settings as `name: value` lines")

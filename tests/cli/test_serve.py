@@ -70,3 +70,25 @@ async def test_bench_live_starts_each_policy_cold(tokenizer, tmp_path):
     for result in results:
         assert (result["turns_completed"], result["balance"]) == (2, 1)
         assert result["recomputed_share"] == pytest.approx(0.5, abs=0.04)
+
+
+async def test_sighup_reloads_workers_and_keys_and_survives_a_bad_file(tokenizer, tmp_path):
+    config = tmp_path / "router.yaml"
+    async with sim_workers(tokenizer, INSTANT, INSTANT) as sims, aiohttp.ClientSession() as http:
+        config.write_text(f"workers: [{sims[0].url}]\napi_keys: [old]")
+        async with started("serve", "--config", config, *ANY_PORTS) as process:
+            url = (await read_until(process, SERVING))[1]
+
+            async def ask(key):
+                async with http.post(url + CHAT, json=chat("Hi"), headers={"x-api-key": key}) as r:
+                    return r.status, r.headers.get("x-warmroute-worker")
+
+            for content in ("workers: [", f"workers: [{sims[0].url}]"):
+                config.write_text(content)
+                process.send_signal(signal.SIGHUP)
+                await read_until(process, "not reloaded")
+                assert await ask("old") == (200, "worker-0")
+            config.write_text(f"workers: [{sims[1].url}]\napi_keys: [new]")
+            process.send_signal(signal.SIGHUP)
+            await read_until(process, r"worker-1 .* is up")
+            assert (await ask("old"), await ask("new")) == ((401, None), (200, "worker-1"))

@@ -50,6 +50,16 @@ def test_a_file_from_windows_reads_like_a_clean_one(tmp_path, encoding):
         ("workers: ['http://a:port']", "workers in "),
         ("workers: [http://a, http://a/]", "http://a is listed twice"),
         ("workers: [http://a", "is not valid YAML"),
+        ("workers: [http://a]\nworker: [http://b]", "workers is given twice"),
+        ("workers: [http://a]\nport: yes", "port in .*: must be a number"),
+        ("workers: [http://a]\ntokenizer: 2027-13-45", "is not valid YAML"),
+        ("workers: [http://a]\nredis: unix:///a?ssl=true", "an option that Redis does not take"),
+        ("workers: [http://a]\nredis: redis+sentinel://a", "ends in the service's name"),
+        ("workers: [http://a]\nadmin_host: 0.0.0.0", "needs WARMROUTE_ADMIN_TOKEN"),
+        ("workers: [http://a]\napi_keys: [k]\ntenants: {t: {keys: [k]}}", "listed twice"),
+        ("workers: [http://a]\ntenants: {t: {keys: [k], rpm: 1}}", r"t\.rpm: not a setting"),
+        ("workers: [http://a]\napi_keys: ['']", "api_keys in .*: must be printable"),
+        ("workers: [http://a]\nmax_concurrent: 5", "need api_keys or tenants"),
         ("- http://a", "must hold settings"),
     ],
 )
@@ -68,3 +78,10 @@ def test_an_error_does_not_repeat_a_password():
 def test_an_unknown_variable_is_named(caplog):
     load_settings(WORKER, {"WARMROUTE_PROT": "1", "PORT": "x"}, None)
     assert caplog.messages == ["WARMROUTE_PROT is not a setting; did you mean port?"]
+
+
+def test_secrets_lose_the_newline_that_echo_gives_them():
+    environ = {"WARMROUTE_ADMIN_TOKEN": "t\n", "WARMROUTE_TENANTS": '{"a": {"keys": ["k\\n"]}}'}
+    settings = load_settings(WORKER, environ, None)
+    assert settings.admin_token.get_secret_value() == "t"
+    assert settings.tenants["a"].keys[0].get_secret_value() == "k"

@@ -9,7 +9,9 @@ LIMIT = 500_000
 
 @pytest.fixture
 async def router(tokenizer):
-    async with cluster(tokenizer, 1, {"max_body_bytes": LIMIT}, max_model_len=1000) as running:
+    async with cluster(
+        tokenizer, 1, {"max_body_bytes": LIMIT, "max_messages": 1000}, max_model_len=1000
+    ) as running:
         yield running
         assert running.workers[0].target.load.resting == 0
         assert running.workers[0].target.cache.assumed_blocks == 0
@@ -34,7 +36,7 @@ CASES = {
     "model array": (CHAT, chat("Hi", model=["sim"]), 400, "`model` must be a string"),
     "stream text": (CHAT, chat("Hi", stream="yes"), 400, "`stream` must be a boolean"),
     "salt number": (CHAT, chat("Hi", cache_salt=1), 400, "`cache_salt` must be a string"),
-    "full reports": (CHAT, chat("Hi", vllm_xargs={"kv_cache_report_mode": "full"}), 400, "index"),
+    "many messages": (CHAT, chat(*["Hi"] * 1001), 400, "more than 1000 items (max_messages)"),
     "unknown model": (CHAT, chat("Hi", model="gpt"), 404, "`gpt` does not exist. Served: sim"),
     "deep": (CHAT, nested(200), 400, "nested more than 128 levels"),
     "very deep": (CHAT, nested(200_000), 400, "nested more than 128 levels"),

@@ -134,7 +134,7 @@ async def test_marks_become_retention_for_the_worker(tokenizer):
     system = [{"type": "text", "text": text(2000), "cache_control": hour}]
     content = [{"type": "text", "text": text(500, 1), "cache_control": {"type": "ephemeral"}}]
     body = chat(content) | {"system": system, "kv_transfer_params": {"mine": 1}}
-    async with cluster(tokenizer, 1, pool=new_pool()) as running:
+    async with cluster(tokenizer, 1, {"trust_clients": True}, pool=new_pool()) as running:
         result = await running.post(body, "/v1/messages")
         sent = json.loads(running.last_received("/v1/messages").body)["kv_transfer_params"]
         (whole, usual), (head, asked) = sent["warmroute_retain"]

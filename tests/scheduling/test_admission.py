@@ -86,3 +86,32 @@ def test_admission_stands_aside_for_a_fast_pool(tokens_per_second, held):
     fleet.scheduler.observe_loads(fleet.targets[0], tokens_per_second, 1.0)
     fleet.submit(text(SIZE))
     assert fleet.scheduler.held == held
+
+
+def admitted_in_order(fleet, requests):
+    """Let every resident conversation end, and see who gets the room first."""
+    order = []
+    while fleet.scheduler.held:
+        order += tick(fleet)
+    return [requests.index(request) for request in order]
+
+
+def test_a_tenant_with_many_requests_waiting_does_not_keep_another_behind_them():
+    fleet = saturated()
+    requests = [fleet.submit(text(SIZE), tenant=name) for name in ["greedy"] * 6 + ["modest"]]
+    assert admitted_in_order(fleet, requests).index(6) <= 1
+
+
+def test_a_higher_class_goes_first():
+    fleet = saturated()
+    requests = [fleet.submit(text(SIZE), tenant="t", priority=rank) for rank in (1, 0, -1)]
+    assert admitted_in_order(fleet, requests) == [2, 1, 0]
+
+
+def test_a_tenant_that_fills_the_queue_does_not_shut_out_another():
+    fleet = saturated(max_queue=2)
+    for _ in range(2):
+        fleet.submit(text(SIZE), tenant="greedy")
+    assert fleet.submit(text(SIZE), tenant="modest").ticket is None
+    with pytest.raises(QueueFull):
+        fleet.submit(text(SIZE), tenant="greedy")

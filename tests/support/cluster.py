@@ -61,6 +61,7 @@ class Cluster:
         self.url = router.url
         self.admin_url = router.admin_url
         self.workers = router.fleet.workers
+        self.control = router.control
         self.scheduler = router.fleet.scheduler
         self.http = http
         self.sims = sims
@@ -71,8 +72,9 @@ class Cluster:
         async with self.http.post(self.url + path, headers=headers, **content) as response:
             return Result(response.status, response.headers, await response.json())
 
-    async def admin(self, method, path, headers=None):
-        async with self.http.request(method, self.admin_url + path, headers=headers) as response:
+    async def admin(self, method, path, headers=None, body=None):
+        url = self.admin_url + path
+        async with self.http.request(method, url, headers=headers, json=body) as response:
             return Result(response.status, response.headers, await response.json())
 
     def last_received(self, path=CHAT):
@@ -86,7 +88,7 @@ class Cluster:
     def idle(self):
         loads = [worker.target.load for worker in self.workers]
         return not any(worker.in_flight for worker in self.workers) and not any(
-            load.requests or load.tokens or len(load.queue) for load in loads
+            (load.requests, load.tokens) != load.others or len(load.queue) for load in loads
         )
 
     async def settle(self):

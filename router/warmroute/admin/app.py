@@ -1,33 +1,45 @@
 """The admin port's routes."""
 
 import asyncio
-import logging
+from collections.abc import Callable
 
+import msgspec
 from aiohttp import web
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from warmroute.admin import dashboard
 from warmroute.admin.guard import guard
 from warmroute.admin.insights import InsightsApi
-from warmroute.admin.metrics import Metrics
 from warmroute.admin.state import describe_worker
+from warmroute.control import Control
 from warmroute.fleet.fleet import Fleet
+from warmroute.fleet.worker import Worker
 from warmroute.insights.recorder import Recorder
 from warmroute.proxy.tally import Tally
-
-log = logging.getLogger(__name__)
+from warmroute.settings import worker_url
 
 _DRAIN_POLL_SECONDS = 0.05
 
 
+class _NewWorker(msgspec.Struct, forbid_unknown_fields=True):
+    url: str
+
+
 class Admin:
     def __init__(
-        self, fleet: Fleet, tally: Tally, recorder: Recorder | None, token: str | None
+        self,
+        fleet: Fleet,
+        control: Control,
+        tally: Tally,
+        recorder: Recorder | None,
+        scrape: Callable[[], bytes],
+        token: str | None,
     ) -> None:
         self._token = token
         self._fleet = fleet
         self._tally = tally
-        self._metrics = Metrics(fleet, tally, recorder)
+        self._control = control
+        self._metrics = scrape
         self._insights = InsightsApi(recorder)
 
     def app(self) -> web.Application:
@@ -38,6 +50,8 @@ class Admin:
                 *self._insights.routes(),
                 web.get("/metrics", self._scrape),
                 web.get("/api/workers", self._workers),
+                web.post("/api/workers", self._add),
+                web.delete("/api/workers/{name}", self._remove),
                 web.post("/api/workers/{name}/{action:drain|resume}", self._drain),
                 web.get("/api/tokenizers", self._tokenizers),
             ]
@@ -45,24 +59,48 @@ class Admin:
         return app
 
     async def _scrape(self, _: web.Request) -> web.Response:
-        return web.Response(
-            body=self._metrics.text(), headers={"Content-Type": CONTENT_TYPE_LATEST}
-        )
+        return web.Response(body=self._metrics(), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def _workers(self, _: web.Request) -> web.Response:
         workers = [describe_worker(worker, self._tally) for worker in self._fleet.workers]
         return web.json_response({"workers": workers, "held_requests": self._fleet.scheduler.held})
 
-    async def _drain(self, request: web.Request) -> web.Response:
-        name = request.match_info["name"]
-        worker = next((worker for worker in self._fleet.workers if worker.name == name), None)
-        if worker is None:
-            return web.json_response({"error": f"no worker is named {name}"}, status=404)
-        worker.draining = request.match_info["action"] == "drain"
-        log.info("%s is %s", name, "draining" if worker.draining else "back in rotation")
-        while "wait" in request.query and worker.draining and worker.in_flight:
+    async def _add(self, request: web.Request) -> web.Response:
+        try:
+            url = worker_url(msgspec.json.decode(await request.read(), type=_NewWorker).url)
+        except (msgspec.DecodeError, ValueError) as error:
+            return web.json_response({"error": f'send {{"url": "..."}}: {error}'}, status=400)
+        self._control.add(url)
+        worker = next(worker for worker in self._fleet.workers if worker.client.url == url)
+        return web.json_response(describe_worker(worker, self._tally))
+
+    async def _remove(self, request: web.Request) -> web.Response:
+        worker = self._named(request)[0]
+        self._control.remove(worker.client.url)
+        while "wait" in request.query and worker.draining and worker in self._fleet.workers:
             await asyncio.sleep(_DRAIN_POLL_SECONDS)
         return web.json_response(describe_worker(worker, self._tally))
+
+    async def _drain(self, request: web.Request) -> web.Response:
+        workers = self._named(request)
+        for worker in workers:
+            self._control.drain(worker, request.match_info["action"] == "drain")
+        # The load's count includes the requests of other replicas.
+        while "wait" in request.query and any(
+            w.draining and (w.in_flight or w.target.load.requests) for w in workers
+        ):
+            await asyncio.sleep(_DRAIN_POLL_SECONDS)
+        return web.json_response(describe_worker(workers[0], self._tally))
+
+    def _named(self, request: web.Request) -> list[Worker]:
+        """A server's name stands for all its data-parallel ranks."""
+        name = request.match_info["name"]
+        if workers := [
+            w for w in self._fleet.workers if name in (w.name, w.name.partition(".")[0])
+        ]:
+            return workers
+        problem = msgspec.json.encode({"error": f"no worker is named {name}"}).decode()
+        raise web.HTTPNotFound(text=problem, content_type="application/json")
 
     async def _tokenizers(self, _: web.Request) -> web.Response:
         tokenizers = [

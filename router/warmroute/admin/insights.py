@@ -7,9 +7,9 @@ from dataclasses import asdict
 import msgspec
 from aiohttp import web
 from aiohttp.typedefs import Handler
-from redis.exceptions import RedisError
 
 from warmroute.api import Body
+from warmroute.index.urls import REDIS_ERRORS
 from warmroute.insights.accounting import Tokens
 from warmroute.insights.causes import ADVICE, SHARING_ADVICE, Cause
 from warmroute.insights.placement import REASONS
@@ -46,7 +46,7 @@ class InsightsApi:
                 status, body = 200, await read(self._recorder, request)
             except _Refusal as refusal:
                 status, body = refusal.args[0], {"error": refusal.args[1]}
-            except RedisError:
+            except REDIS_ERRORS:
                 status, body = 503, {"error": "Redis, which holds the insights, does not answer"}
             return web.Response(
                 body=msgspec.json.encode(body), status=status, content_type="application/json"

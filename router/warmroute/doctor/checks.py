@@ -5,7 +5,7 @@ import secrets
 import shlex
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from enum import StrEnum
 
 import msgspec
@@ -63,11 +63,15 @@ class Examination:
             yield Finding(Verdict.OK, f"serves {', '.join(models.cards)} from {models.root}")
             self.metrics = metrics = await client.metrics()
             self.fingerprint = await client.fingerprint()
-            self.sources = await client.event_sources()
+            ranks = await client.event_sources()
+            self.sources = list(ranks.values())
+            if len(ranks) > 1:
+                self._client = client = client.for_rank(next(iter(ranks)))
+                yield Finding(Verdict.NOTE, f"{len(ranks)} data-parallel ranks; trying the first")
             yield _prefix_caching(metrics)
             yield await self._usage(models)
             yield await self._events(models, metrics)
-            if len(self.sources) == 1:
+            if self.sources:
                 yield await self._replay(self.sources[0])
             rendered = await self._post(f"{Api.CHAT.path}/render", _chat(models))
             yield _render(rendered)
@@ -101,9 +105,6 @@ class Examination:
         if not self.sources:
             text = "no KV events are offered, so the router can only model this cache"
             return Finding(Verdict.MISSING, text, EVENTS_FLAG)
-        if len(self.sources) > 1:
-            text = "its data-parallel ranks share one address, so their caches are modelled as one"
-            return Finding(Verdict.NOTE, text)
         source = self.sources[0]
         if not metrics.prefix_caching:
             return Finding(Verdict.NOTE, "KV events cannot be tried without prefix caching")
@@ -178,7 +179,7 @@ def _chat(models: Models) -> Body:
 def _prefix_caching(metrics: Metrics) -> Finding:
     if not metrics.prefix_caching:
         return Finding(Verdict.MISSING, "prefix caching is off", "--enable-prefix-caching")
-    if metrics == replace(Metrics(), started=metrics.started, progress=metrics.progress):
+    if metrics.capacity_tokens == Metrics().capacity_tokens:
         return Finding(Verdict.NOTE, "/metrics gives no cache size; is --disable-log-stats set?")
     size = f"{metrics.capacity_tokens:,} tokens in blocks of {metrics.block_size}"
     return Finding(Verdict.OK, f"the prefix cache holds {size}")

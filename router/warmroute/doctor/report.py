@@ -12,6 +12,7 @@ from warmroute.doctor.checks import Examination, Finding, Verdict
 from warmroute.fleet.client import WorkerClient, open_session
 from warmroute.index.sockets import EventSockets
 from warmroute.settings import Settings, reveal
+from warmroute.tls import worker_context
 
 _POOL_CONFIG = {
     "kv_connector": "OffloadingConnector",
@@ -40,7 +41,7 @@ async def run_doctor(settings: Settings) -> bool:
     """Whether nothing is missing."""
     key = reveal(settings.worker_api_key)
     with closing(EventSockets()) as sockets:
-        async with open_session() as session:
+        async with open_session(worker_context(settings)) as session:
             exams = [
                 Examination(WorkerClient(session, url, key), sockets, settings.tokenizer)
                 for url in settings.workers

@@ -1,5 +1,6 @@
 """The router's own HTTP calls to one worker."""
 
+import ssl
 from typing import NamedTuple
 from urllib.parse import urlsplit
 
@@ -10,15 +11,19 @@ from warmroute.api import Api, Body
 from warmroute.fleet.facts import Metrics, Models, parse_event_sources, parse_metrics, parse_models
 from warmroute.index.sockets import EventSource
 
+RANK = "X-data-parallel-rank"
+
 _TIMEOUT_SECONDS = 5.0
 # vLLM closes idle connections after 5 s; reusing one at that moment fails a request.
 _KEEP_ALIVE_SECONDS = 3.5
 
 
-def open_session() -> aiohttp.ClientSession:
+def open_session(tls: ssl.SSLContext | None = None) -> aiohttp.ClientSession:
     """No cap on connections or on a response's duration: streams are many and long."""
     return aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS),
+        connector=aiohttp.TCPConnector(
+            limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS, ssl=tls or True
+        ),
         timeout=aiohttp.ClientTimeout(sock_connect=_TIMEOUT_SECONDS),
         cookie_jar=aiohttp.DummyCookieJar(),
         skip_auto_headers=("Accept-Encoding", "Content-Type"),
@@ -40,12 +45,22 @@ class Reply(NamedTuple):
 
 
 class WorkerClient:
-    def __init__(self, session: aiohttp.ClientSession, url: str, api_key: str | None) -> None:
+    def __init__(
+        self, session: aiohttp.ClientSession, url: str, api_key: str | None, rank: int | None = None
+    ) -> None:
         self.url = url
+        # Which of the server's data-parallel engines this speaks to, if it has several.
+        self.rank = rank
         self._session = session
+        self._api_key = api_key
         self._headers = {"Content-Type": "application/json"}
+        if rank is not None:
+            self._headers[RANK] = str(rank)
         if api_key:
             self._headers["Authorization"] = f"Bearer {api_key}"
+
+    def for_rank(self, rank: int) -> "WorkerClient":
+        return WorkerClient(self._session, self.url, self._api_key, rank)
 
     async def call(
         self, path: str, body: bytes | None = None, timeout: float = _TIMEOUT_SECONDS
@@ -90,16 +105,16 @@ class WorkerClient:
 
     async def metrics(self) -> Metrics:
         try:
-            return parse_metrics(await self._optional("/metrics") or b"")
+            return parse_metrics(await self._optional("/metrics") or b"", self.rank)
         except ValueError as error:
             raise WorkerError(f"its /metrics is not vLLM's: {error}") from None
 
-    async def event_sources(self) -> list[EventSource]:
+    async def event_sources(self) -> dict[int, EventSource]:
         text = await self._optional("/kv_event_sources")
         try:
             return parse_event_sources(text or b"{}", urlsplit(self.url).hostname or "")
         except msgspec.DecodeError:
-            return []
+            return {}
 
     async def fingerprint(self) -> Body | None:
         text = await self._optional("/inference/v1/render_fingerprint")

@@ -26,6 +26,7 @@ _SAMPLE = re.compile(
     rb"|kv_offload_tiering_read_(?:bytes|time)_total|warmroute_pool_\w+)(\{.*\})? (\S+)"
 )
 _LABEL = re.compile(rb'(\w+)="([^"]*)"')
+_ENGINE = re.compile(rb'\bengine="(\d+)"')
 _PROGRESS = (b"generation_tokens_total", b"prompt_tokens_total", b"kv_cache_usage_perc")
 
 
@@ -37,6 +38,8 @@ class Metrics:
     prefix_caching: bool = True
     # Changes whenever the engine takes a step.
     progress: float = 0.0
+    # The data-parallel engines behind the address.
+    ranks: tuple[int, ...] = ()
     tiers: Tiers = Tiers()  # noqa: RUF009 - a tuple
     # "warmroute", or the name of vLLM's tier. Set also while the pool is down.
     pool_kind: str | None = None
@@ -44,11 +47,17 @@ class Metrics:
     pool_read_seconds: float = 0.0
 
 
-def parse_metrics(text: bytes) -> Metrics:
+def parse_metrics(text: bytes, rank: int | None = None) -> Metrics:
+    """Those of one data-parallel rank; with None, of the first."""
+    ranks: set[int] = set()
     values: defaultdict[bytes, float] = defaultdict(float)
     config: dict[bytes, bytes] = {}
     tier_types = set()
     for name, labels, value in _SAMPLE.findall(b"\n" + text):
+        if engine := _ENGINE.search(labels):
+            ranks.add(int(engine[1]))
+            if int(engine[1]) != (min(ranks) if rank is None else rank):
+                continue
         if name.endswith(b"_info"):
             found = {label: text for label, text in _LABEL.findall(labels) if text}
             tier_types.add(found.get(b"tier", b"").partition(b":")[2])
@@ -70,6 +79,7 @@ def parse_metrics(text: bytes) -> Metrics:
         or _CAPACITY_TOKENS,
         prefix_caching=config.get(b"enable_prefix_caching") != b"False",
         progress=sum(values[name] for name in _PROGRESS),
+        ranks=tuple(sorted(ranks)),
         tiers=tiers,
         pool_kind=pool_kind,
         pool_read_tokens=values[b"kv_offload_tiering_read_bytes_total"] * tokens_per_byte,
@@ -140,11 +150,11 @@ class _Publisher(msgspec.Struct):
     enable_kv_cache_events: bool = True
 
 
-def parse_event_sources(text: bytes, host: str) -> list[EventSource]:
-    """One for each data-parallel rank that publishes."""
-    ranks = msgspec.json.decode(text, type=dict[str, _Publisher | None])
-    return [
-        EventSource(host, rank.endpoint, rank.replay_endpoint, rank.topic)
-        for rank in ranks.values()
-        if rank and rank.enable_kv_cache_events
-    ]
+def parse_event_sources(text: bytes, host: str) -> dict[int, EventSource]:
+    """By data-parallel rank, for those that publish."""
+    ranks = msgspec.json.decode(text, type=dict[int, _Publisher | None])
+    return {
+        rank: EventSource(host, publisher.endpoint, publisher.replay_endpoint, publisher.topic)
+        for rank, publisher in ranks.items()
+        if publisher and publisher.enable_kv_cache_events
+    }

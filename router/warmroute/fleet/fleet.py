@@ -3,6 +3,7 @@
 import asyncio
 import logging
 from contextlib import suppress
+from itertools import count
 from types import TracebackType
 from typing import Self
 
@@ -18,7 +19,7 @@ from warmroute.index.follower import Follower
 from warmroute.index.record import WorkerRecord
 from warmroute.index.sockets import EventSockets, EventSource
 from warmroute.index.subscriber import Subscriber
-from warmroute.scheduling.scheduler import Scheduler
+from warmroute.scheduling.scheduler import TICK_SECONDS, Scheduler
 from warmroute.settings import Settings, reveal
 from warmroute.tasks import keep_running, stop
 
@@ -27,50 +28,76 @@ log = logging.getLogger(__name__)
 # Routing is better with the tokenizer and the replayed index, but does not wait long for them.
 _SETTLE_SECONDS = 1.5
 _FIRST_LOOK_SECONDS = 4.0
+_POLL_SECONDS = 0.1
 
 
 class Fleet:
     def __init__(
         self, settings: Settings, scheduler: Scheduler, session: aiohttp.ClientSession, redis: Redis
     ) -> None:
-        key = reveal(settings.worker_api_key)
+        # Others hold this list, so it is only ever changed in place.
         self.workers: list[Worker] = []
-        for number, url in enumerate(settings.workers):
-            name = f"worker-{number}"
-            client = WorkerClient(session, url, key)
-            self.workers.append(Worker(name, client, scheduler.add_target(name)))
+        self.scheduler = scheduler
         self.readers = Readers(self.workers, settings.tokenizer)
         self._settings = settings
-        self.scheduler = scheduler
+        self._session = session
         self._redis = redis
         self._sockets = EventSockets()
-        self._monitors: list[asyncio.Task[None]] = []
-        self._feeds: dict[Worker, list[asyncio.Task[None]]] = {}
+        self._numbers = count()
+        self._monitors: dict[Worker, tuple[Monitor, asyncio.Task[None]]] = {}
+        self._feeds: dict[Worker, tuple[Subscriber, list[asyncio.Task[None]]]] = {}
+        self._leaving: dict[Worker, asyncio.Task[None]] = {}
+        self._indexed = False
 
     async def __aenter__(self) -> Self:
-        monitors = [Monitor(w, self.scheduler, self._attach, self._settings) for w in self.workers]
-        self._monitors = [keep_running(monitor.run, "watching a worker") for monitor in monitors]
+        for url in self._settings.workers:
+            self.add(url)
         with suppress(TimeoutError):
             async with asyncio.timeout(_FIRST_LOOK_SECONDS):
-                for monitor in monitors:
-                    await monitor.looked.wait()
+                while not all(monitor.looked.is_set() for monitor, _ in self._monitors.values()):
+                    await asyncio.sleep(_POLL_SECONDS / 10)
         return self
 
     async def __aexit__(
         self, kind: type[BaseException] | None, error: BaseException | None, _: TracebackType | None
     ) -> None:
-        await stop(self._monitors)
-        await stop([task for feed in self._feeds.values() for task in feed])
+        await stop([*self._leaving.values(), *(task for _, task in self._monitors.values())])
+        await stop([task for _, feed in self._feeds.values() for task in feed])
         await self.readers.close()
         self._sockets.close()
 
-    @property
-    def ready(self) -> bool:
-        return bool(usable(self.workers))
+    def why_unready(self) -> str | None:
+        if not self._indexed:
+            # Only at the start: a worker that joins later must not take the router out of service.
+            self._indexed = all(m.looked.is_set() for m, _ in self._monitors.values()) and all(
+                subscriber.caught_up.is_set() for subscriber, _ in self._feeds.values()
+            )
+        if not usable(self.workers):
+            return "no worker is up"
+        return None if self._indexed else "still loading the index"
+
+    def urls(self) -> set[str]:
+        return {worker.client.url for worker in self.workers if worker not in self._leaving}
+
+    def add(self, url: str) -> None:
+        """Does nothing for an address that is here already, except call off its removal."""
+        here = [worker for worker in self.workers if worker.client.url == url]
+        for worker in here:
+            if leaving := self._leaving.pop(worker, None):
+                leaving.cancel()
+                worker.draining = False
+        if not here:
+            self._add(f"worker-{next(self._numbers)}", url, None)
+
+    def remove(self, url: str) -> None:
+        """Its requests run to their end first."""
+        for worker in self.workers:
+            if worker.client.url == url:
+                self._retire(worker)
 
     def serving(self, model: str) -> list[Worker]:
         """Whatever their health, so that an outage is not mistaken for an unknown model."""
-        return [w for w in self.workers if w.models and model in w.models.cards]
+        return [w for w in self.workers if w.reader and w.models and model in w.models.cards]
 
     def cards(self) -> dict[str, Body]:
         """Each served name once, with the longest context that a worker offers for it."""
@@ -82,9 +109,35 @@ class Fleet:
                 merged[card["id"]] = card
         return merged
 
+    def _add(self, name: str, url: str, rank: int | None) -> None:
+        client = WorkerClient(self._session, url, reveal(self._settings.worker_api_key), rank)
+        self.workers.append(worker := Worker(name, client, self.scheduler.add_target(name)))
+        monitor = Monitor(worker, self.scheduler, self._attach, self._settings)
+        self._monitors[worker] = monitor, keep_running(monitor.run, f"watching {name}")
+
+    def _retire(self, worker: Worker) -> None:
+        async def leave() -> None:
+            # The first wait also lets held requests be told that this worker is closed.
+            await asyncio.sleep(_POLL_SECONDS + TICK_SECONDS)
+            while worker.in_flight:
+                await asyncio.sleep(_POLL_SECONDS)
+            self.workers.remove(worker)
+            del self._leaving[worker]
+            await stop([self._monitors.pop(worker)[1]])
+            await self._unfollow(worker)
+            self.scheduler.remove_target(worker.target)
+            log.info("%s (%s) is removed", worker.name, worker.client.url)
+
+        worker.draining = True
+        if worker not in self._leaving:
+            self._leaving[worker] = asyncio.create_task(leave())
+
     async def _attach(self, worker: Worker, engine: Engine) -> None:
         models, metrics, sources, fingerprint = engine
-        await stop(self._feeds.pop(worker, []))
+        await self._unfollow(worker)
+        ranks = set(sources) or set(metrics.ranks)
+        if ranks and self._split(worker, ranks):
+            return
         self.scheduler.reset_target(
             worker.target,
             models.root,
@@ -94,26 +147,47 @@ class Fleet:
         )
         worker.follower, worker.renders_after = None, 0.0
         worker.reader = self.readers.get(models, fingerprint)
-        # With several ranks, the worker itself chooses the cache that a request meets.
-        if len(sources) == 1:
-            await self._follow(worker, sources[0], metrics.started)
+        if source := sources.get(min(ranks, default=0) if worker.rank is None else worker.rank):
+            await self._follow(worker, source, metrics.started)
         else:
             log.warning(
-                "%s has no single stream of KV events, so its cache is modelled; "
+                "%s sends no KV events, so its cache is modelled; "
                 "`warmroute doctor --worker %s` shows what to change",
                 worker.name,
                 worker.client.url,
             )
         await self.readers.loaded(worker.reader, _SETTLE_SECONDS)
 
+    def _split(self, worker: Worker, ranks: set[int]) -> bool:
+        """Gives each data-parallel rank, which has a cache of its own, a worker of its own.
+
+        Returns whether that leaves this one without a part.
+        """
+        url, name = worker.client.url, worker.name.partition(".")[0]
+        wanted: set[int | None] = set(ranks) if len(ranks) > 1 else {None}
+        have = {w.rank for w in self.workers if w.client.url == url and w not in self._leaving}
+        if worker not in self._leaving:
+            for rank in sorted(wanted - have, key=lambda rank: rank or 0):
+                self._add(name if rank is None else f"{name}.{rank}", url, rank)
+        if worker.rank not in wanted:
+            self._retire(worker)
+        return worker.rank not in wanted
+
     async def _follow(self, worker: Worker, source: EventSource, started: float | None) -> None:
         worker.follower = Follower(worker.target.cache, worker.target.host)
-        record = WorkerRecord(self._redis, worker.client.url, started, worker.follower)
+        record = WorkerRecord(self._redis, worker.id, started, worker.follower)
         await record.load()
         subscriber = Subscriber(worker.follower, self._sockets, source)
-        self._feeds[worker] = [
-            keep_running(subscriber.run, f"following the KV events of {worker.name}"),
-            keep_running(record.keep, f"recording the index of {worker.name}"),
-        ]
+        self._feeds[worker] = (
+            subscriber,
+            [
+                keep_running(subscriber.run, f"following the KV events of {worker.name}"),
+                keep_running(record.keep, f"recording the index of {worker.name}"),
+            ],
+        )
         with suppress(TimeoutError):
             await asyncio.wait_for(subscriber.caught_up.wait(), _SETTLE_SECONDS)
+
+    async def _unfollow(self, worker: Worker) -> None:
+        if feed := self._feeds.pop(worker, None):
+            await stop(feed[1])

@@ -25,7 +25,7 @@ _DISTRUST = 0.35
 class Engine(NamedTuple):
     models: Models
     metrics: Metrics
-    sources: list[EventSource]
+    sources: dict[int, EventSource]
     fingerprint: Body | None
 
 
@@ -92,7 +92,7 @@ class Monitor:
             metrics = await worker.client.metrics()
         is_new = (models.root, metrics.started) != self._engine
         if is_new or not self._described:
-            engine, self._described = Engine(models, metrics, [], None), False
+            engine, self._described = Engine(models, metrics, {}, None), False
             with suppress(WorkerError):
                 engine = engine._replace(
                     sources=await worker.client.event_sources(),

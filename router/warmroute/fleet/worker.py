@@ -2,9 +2,13 @@
 
 import asyncio
 import logging
+import math
+import time
 from collections.abc import AsyncIterator, Iterable
 from contextlib import asynccontextmanager
 from enum import StrEnum
+
+from xxhash import xxh3_64_hexdigest
 
 from warmroute.fleet.client import WorkerClient
 from warmroute.fleet.facts import Metrics, Models
@@ -15,6 +19,8 @@ from warmroute.scheduling.target import Target
 log = logging.getLogger(__name__)
 
 _FAILURES_TO_SUSPECT = 3
+_DOUBLING_SECONDS = 3.0
+_DOUBLINGS = 10
 
 
 class Health(StrEnum):
@@ -28,6 +34,9 @@ class Worker:
     def __init__(self, name: str, client: WorkerClient, target: Target) -> None:
         self.name = name
         self.client = client
+        self.rank = client.rank
+        # The same on every replica, whatever each has named the worker.
+        self.id = xxh3_64_hexdigest(f"{client.url} {client.rank}".encode())
         self.target = target
         self.health = Health.DOWN
         self.problem: str | None = "not reached yet"
@@ -43,6 +52,8 @@ class Worker:
         # Attempts that have failed since the last answer.
         self.failures = 0
         self.renders_after = 0.0
+        self._was_up = False
+        self._recovered_at: float | None = None
         self._exchanges: set[asyncio.Timeout] = set()
 
     @property
@@ -52,6 +63,20 @@ class Worker:
     @property
     def failing(self) -> bool:
         return self.failures >= _FAILURES_TO_SUSPECT
+
+    @property
+    def easing_in(self) -> bool:
+        """Whether it is just back, and has all the requests that it may have so soon.
+
+        Empty as it is, it would otherwise get every cold request at once.
+        """
+        if self._recovered_at is None:
+            return False
+        doublings = (time.monotonic() - self._recovered_at) / _DOUBLING_SECONDS
+        if doublings > _DOUBLINGS:
+            self._recovered_at = None
+            return False
+        return self.in_flight >= math.pow(2, 1 + doublings)
 
     def note_failure(self) -> None:
         self.failures += 1
@@ -63,6 +88,9 @@ class Worker:
             log.info("%s (%s) is up", self.name, self.client.url)
         elif problem is not None and (health != self.health or self.problem == "not reached yet"):
             log.warning("%s (%s) is %s: %s", self.name, self.client.url, health, problem)
+        if health is Health.UP and self.health is Health.DOWN and self._was_up:
+            self._recovered_at = time.monotonic()
+        self._was_up |= health is Health.UP
         self.health, self.problem = health, problem
 
     @asynccontextmanager
@@ -84,4 +112,8 @@ class Worker:
 def usable(workers: Iterable[Worker]) -> list[Worker]:
     serving = [worker for worker in workers if not worker.draining]
     up = [worker for worker in serving if worker.health is Health.UP]
-    return up or [worker for worker in serving if worker.health is Health.SUSPECT]
+    return (
+        [worker for worker in up if not worker.easing_in]
+        or up
+        or [worker for worker in serving if worker.health is Health.SUSPECT]
+    )

@@ -15,11 +15,10 @@ from typing import cast
 
 import msgspec
 from redis.asyncio import Redis
-from redis.exceptions import RedisError
-from xxhash import xxh3_64_hexdigest
 
 from warmroute.index.cache import Change, WorkerCache
 from warmroute.index.follower import Follower, Position
+from warmroute.index.urls import REDIS_ERRORS
 
 log = logging.getLogger(__name__)
 
@@ -64,12 +63,14 @@ _decode = msgspec.msgpack.Decoder(_Entry).decode
 class WorkerRecord:
     """The record of one run of one worker; `started` is its process's start time."""
 
-    def __init__(self, redis: Redis, url: str, started: float | None, follower: Follower) -> None:
+    def __init__(
+        self, redis: Redis, worker_id: str, started: float | None, follower: Follower
+    ) -> None:
         self._redis = redis
         self._started = started
         self._follower = follower
         # The braces keep both keys in one slot of a cluster.
-        prefix = f"warmroute:{FORMAT_VERSION}:{{{xxh3_64_hexdigest(url.encode())}}}"
+        prefix = f"warmroute:{FORMAT_VERSION}:{{{worker_id}}}"
         self._list, self._lease = f"{prefix}:blocks", f"{prefix}:lease"
         self._router = secrets.token_hex(8)
         self._length = 0
@@ -82,7 +83,7 @@ class WorkerRecord:
         try:
             stored = cast(list[bytes], await self._redis.lrange(self._list, 0, -1))
             entries = [_decode(entry) for entry in stored]
-        except (RedisError, msgspec.DecodeError) as error:
+        except (*REDIS_ERRORS, msgspec.DecodeError) as error:
             log.warning("could not read the index record, so events rebuild it: %s", error)
             return
         follower, cache = self._follower, self._follower.cache
@@ -105,13 +106,13 @@ class WorkerRecord:
                 try:
                     await self.flush()
                     failing = False
-                except RedisError as error:
+                except REDIS_ERRORS as error:
                     if not failing:
                         log.warning("cannot write the index record; routing goes on: %s", error)
                     failing = True
                 await asyncio.sleep(_FLUSH_SECONDS)
         finally:
-            with suppress(RedisError):
+            with suppress(*REDIS_ERRORS):
                 if not failing:
                     await self.flush()
                     await self._redis.eval(_RELEASE, 1, self._lease, self._router)

@@ -1,6 +1,7 @@
 """Keeps a follower in step with its worker: live batches, and replay for whatever they miss."""
 
 import asyncio
+from contextlib import AsyncExitStack
 
 from warmroute.index.follower import Batch, Follower
 from warmroute.index.sockets import EventSockets, EventSource
@@ -19,9 +20,13 @@ class Subscriber:
         self._replayed: set[int] = set()
 
     async def run(self) -> None:
-        async with self._sockets.subscribe(self._source) as queue:
-            await self._catch_up()
-            self.caught_up.set()
+        async with AsyncExitStack() as stack:
+            try:
+                queue = await stack.enter_async_context(self._sockets.subscribe(self._source))
+                await self._catch_up()
+            finally:
+                # An endpoint that cannot be reached must not keep the router from being ready.
+                self.caught_up.set()
             while True:
                 try:
                     async with asyncio.timeout(_QUIET_SECONDS):

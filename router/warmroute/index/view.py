@@ -40,15 +40,20 @@ class _Walk:
 class Index:
     def __init__(self) -> None:
         self._table = BlockTable()
-        self._caches = 0
+        self._bits = 0
 
     def __len__(self) -> int:
         return len(self._table)
 
     def add_cache(self) -> WorkerCache:
-        bit = 1 << self._caches
-        self._caches += 1
+        # The lowest free bit, so that masks stay short however often workers are replaced.
+        bit = ~self._bits & (self._bits + 1)
+        self._bits |= bit
         return WorkerCache(self._table, bit)
+
+    def remove_cache(self, cache: WorkerCache) -> None:
+        cache.reset(cache.model, cache.block_size, 0)
+        self._bits &= ~cache.bit
 
     def lookup(
         self,

@@ -9,9 +9,9 @@ from random import Random
 from typing import Self
 
 from redis.asyncio import Redis
-from redis.exceptions import RedisError
 
 from warmroute.fleet.fleet import Fleet
+from warmroute.index.urls import REDIS_ERRORS
 from warmroute.insights.accounting import Tariff
 from warmroute.insights.causes import Cause
 from warmroute.insights.ledger import Ledger, Note, seen_in
@@ -146,7 +146,7 @@ class Recorder:
         try:
             await self.store.write(records)
             self.counts["recorded"] += len(records)
-        except RedisError as error:
+        except REDIS_ERRORS as error:
             # A write that timed out may have been applied, so it is not tried again.
             if not self.counts["unsaved"]:
                 log.warning("insights are not being saved: %s", error)

@@ -1,6 +1,7 @@
 """Reads what the router needs from a worker's answer: first token, usage, id and a proper end."""
 
 import re
+from collections.abc import Callable
 
 import msgspec
 
@@ -67,6 +68,7 @@ class Answer:
         self.failure: Failure | None = None
         self.usage: Usage | None = None
         self.id: str | None = None
+        self.on_id: Callable[[str], None] | None = None
         self._api = api
         self._hide_usage = hide_usage
         self._partial = bytearray()
@@ -117,7 +119,10 @@ class Answer:
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             return None
         payload = payload.response or payload.message or payload
-        self.id = self.id or payload.id
+        if payload.id and not self.id:
+            self.id = payload.id
+            if self.on_id:
+                self.on_id(self.id)
         self.failure = self.failure or payload.error
         if payload.usage:
             self.usage = _merge(payload.usage, self.usage)

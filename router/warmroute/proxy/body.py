@@ -1,6 +1,7 @@
 """Parses and checks request bodies, and edits whole top-level fields without touching the rest."""
 
 import gc
+import math
 import re
 from collections.abc import Mapping
 from types import NoneType
@@ -71,27 +72,27 @@ def parse_body(raw: bytes) -> Body:
     for name, kinds in _OPTIONAL.items():
         if (value := body.get(name)) is not None:
             _expect(name, value, kinds)
-    if (body.get("vllm_xargs") or {}).get("kv_cache_report_mode") == "full":
-        reason = "kv_cache_report_mode is not allowed: it would corrupt the router's cache index"
-        raise ApiError(400, reason, "vllm_xargs")
     return body
 
 
 def with_fields(raw: bytes, names: frozenset[str], fields: Mapping[str, Any]) -> bytes:
-    """`raw`, a JSON object with at least one of `names`, with these top-level fields set."""
-    if names.isdisjoint(fields):
+    """`raw`, a JSON object with these `names`, with top-level fields set, or removed by `UNSET`."""
+    if names and names.isdisjoint(fields) and msgspec.UNSET not in fields.values():
         end = raw.rindex(b"}")
         return b"".join((memoryview(raw)[:end], b",", msgspec.json.encode(fields)[1:]))
-    return msgspec.json.encode({**_split_fields(raw), **fields})
+    merged = {**_split_fields(raw), **fields}
+    return msgspec.json.encode({k: v for k, v in merged.items() if v is not msgspec.UNSET})
 
 
-def check_prompt(body: Body, api: Api) -> None:
+def check_prompt(body: Body, api: Api, max_messages: float = math.inf) -> None:
     name, kinds = _PROMPT[api]
     if (prompt := body.get(name)) is None:
         if api is Api.COMPLETIONS and "prompt_embeds" in body:
             return
         raise ApiError(400, f"`{name}` is required", name)
     _expect(name, prompt, kinds)
+    if api is not Api.COMPLETIONS and type(prompt) is list and len(prompt) > max_messages:
+        raise ApiError(400, f"`{name}` has more than {max_messages} items (max_messages)", name)
     if name == "messages":
         if not prompt:
             raise ApiError(400, "`messages` must not be empty", name)

@@ -11,6 +11,7 @@ from warmroute.api import Api, Body
 from warmroute.fleet.worker import Worker
 from warmroute.proxy.body import with_fields
 from warmroute.scheduling.request import Ticket
+from warmroute.tenants import Tenant
 
 
 @dataclass(slots=True)
@@ -25,10 +26,11 @@ class Call:
     names: frozenset[str]
     # The client's own `kv_transfer_params`, to which ours are added.
     transfer: Body
+    tenant: Tenant | None
     arrived: float = field(default_factory=time.monotonic)
     # The client's own bytes, if an editor replaced `raw`.
     unedited: bytes | None = None
-    # Top-level fields that the router sets.
+    # Top-level fields that the router sets, or removes with `msgspec.UNSET`.
     fields: Body = field(default_factory=dict)
     hide_usage: bool = False
     # Prefixes for the pool to keep, as (tokens, seconds).

@@ -2,20 +2,22 @@
 
 import logging
 import time
-from collections import OrderedDict
 from collections.abc import Sequence
 from random import Random
 
 import aiohttp
+import msgspec
 from aiohttp import web
 
-from warmroute.api import Api
+from warmroute.api import Api, Body
 from warmroute.fleet.worker import Health, Worker, usable
+from warmroute.proxy.budget import RetryBudget
 from warmroute.proxy.call import Call
 from warmroute.proxy.errors import ApiError
 from warmroute.proxy.finished import Finished, Observer
 from warmroute.proxy.gate import NO_WORKER, Gate
 from warmroute.proxy.relay import NoAnswer, Relay
+from warmroute.proxy.stored import StoredResponses
 from warmroute.proxy.tally import Tally
 from warmroute.scheduling.policies import lowest
 from warmroute.scheduling.request import Job, Ticket
@@ -25,7 +27,6 @@ log = logging.getLogger(__name__)
 
 # A request that crashes engines must not be offered to the whole fleet.
 _MAX_FAILURES = 3
-_REMEMBERED_RESPONSES = 200_000
 
 
 class Dispatcher:
@@ -38,11 +39,26 @@ class Dispatcher:
         self._session = session
         self._tally = tally
         self._rng = Random()
-        self._responses: OrderedDict[str, Worker] = OrderedDict()
+        self.stored = StoredResponses()
+        self._budget = RetryBudget()
 
-    def holder(self, response_id: str) -> Worker | None:
-        """vLLM keeps a stored response in the memory of the worker that made it."""
-        return self._responses.get(response_id)
+    def holder(self, call: Call, response_id: str, workers: Sequence[Worker]) -> Worker:
+        worker_id = self.stored.worker_id(response_id, call.tenant)
+        for worker in workers:
+            if worker.id == worker_id:
+                return worker
+        raise ApiError(404, f"Response with id '{response_id[:200]}' not found.", "response_id")
+
+    def narrow(self, call: Call, body: Body, workers: Sequence[Worker]) -> Sequence[Worker]:
+        """A follow-up to a stored response can go only to the worker that holds it."""
+        if call.api is Api.RESPONSES and call.tenant and "request_id" in body:
+            # vLLM takes this as the response's id, so it could overwrite another tenant's.
+            call.fields["request_id"] = msgspec.UNSET
+        previous = body.get("previous_response_id")
+        # Without tenants there is nothing to guard, and a worker may know an id that we do not.
+        if not previous or not (call.tenant or self.stored.worker_id(previous, None)):
+            return workers
+        return [self.holder(call, previous, workers)]
 
     async def send(
         self, call: Call, job: Job | None, workers: Sequence[Worker]
@@ -51,6 +67,7 @@ class Dispatcher:
         untried = list(workers)
         failure: NoAnswer | None = None
         failures = 0
+        self._budget.earn()
         while failures < _MAX_FAILURES and (candidates := usable(untried)):
             self._tally.retries += failure is not None
             # Broken workers look idle, so after a failure those that answer come first.
@@ -69,8 +86,16 @@ class Dispatcher:
                 worker.note_failure()
             # A refused connection did no harm, so any number of dead workers may be passed over.
             failures += worker.health is not Health.DOWN or failure.response.status != 503
+            # A worker that is gone took its load along. One that refuses is a sign of overload.
+            if not (failure.worker_lost or self._budget.spend(time.monotonic())):
+                break
             # The worker may just have closed an idle connection, so the last one gets another go.
-            if len(candidates) > 1 or failures > 1 or not failure.connection_lost:
+            if (
+                len(candidates) > 1
+                or failures > 1
+                or not failure.worker_lost
+                or worker.health is Health.DOWN
+            ):
                 untried.remove(worker)
         if failure is None:
             raise ApiError(503, NO_WORKER)
@@ -84,6 +109,9 @@ class Dispatcher:
                 self._scheduler.first_token(ticket, time.monotonic())
 
         relay = Relay(call, worker, first_token)
+        if call.api is Api.RESPONSES:
+            # At once, since a client may cancel or follow up while the response still streams.
+            relay.answer.on_id = lambda made: self.stored.store(made, worker.id, call.tenant)
         try:
             if ticket:
                 relay.headers["x-warmroute-prompt-tokens"] = str(ticket.job.prompt.token_count)
@@ -102,10 +130,6 @@ class Dispatcher:
                 for observer in self.observers:
                     observer(finished)
             self._tally.record(worker.name, call.path, relay.status, ticket, answer.usage)
-            if call.api is Api.RESPONSES and answer.id:
-                self._responses[answer.id] = worker
-                if len(self._responses) > _REMEMBERED_RESPONSES:
-                    self._responses.popitem(last=False)
 
 
 def _most_reliable(workers: list[Worker], failures: int) -> list[Worker]:

@@ -1,5 +1,7 @@
 """Errors in the shape that the calling API's clients parse."""
 
+import math
+
 import msgspec
 from aiohttp import web
 
@@ -16,10 +18,13 @@ _TYPES = {
 
 
 class ApiError(Exception):
-    def __init__(self, status: int, message: str, param: str | None = None) -> None:
+    def __init__(
+        self, status: int, message: str, param: str | None = None, retry_seconds: float = 1
+    ) -> None:
         super().__init__(message)
         self.status = status
         self.param = param
+        self.retry_seconds = retry_seconds
 
     def body(self, anthropic: bool) -> Body:
         usual = "api_error" if self.status >= 500 else "invalid_request_error"
@@ -33,7 +38,9 @@ class ApiError(Exception):
             status=self.status,
             body=msgspec.json.encode(self.body(_is_anthropic(path))),
             content_type="application/json",
-            headers={"Retry-After": "1"} if self.status in (429, 503) else None,
+            headers={"Retry-After": str(math.ceil(self.retry_seconds))}
+            if self.status in (429, 503)
+            else None,
         )
 
     def event(self, api: Api) -> bytes:

@@ -59,7 +59,7 @@ class Gate:
     def _admit(self) -> None:
         loop, now = asyncio.get_running_loop(), time.monotonic()
         self._tick = loop.call_later(TICK_SECONDS, self._admit) if self._waiters else None
-        if (states := [(w.health, w.draining) for w in self._fleet]) != self._states:
+        if (states := [(w.health, w.draining or w.easing_in) for w in self._fleet]) != self._states:
             self._states = states
             self._retarget(now)
         for request in self._scheduler.admit(now):

@@ -6,6 +6,8 @@ import secrets
 from multidict import CIMultiDict, CIMultiDictProxy
 from xxhash import xxh3_64_intdigest
 
+from warmroute.fleet.client import RANK
+
 Headers = CIMultiDictProxy[str]
 
 # These describe one connection or one encoding of the body, not the request.
@@ -45,13 +47,30 @@ def passed_on(headers: Headers) -> CIMultiDict[str]:
     return CIMultiDict([item for item in headers.items() if item[0].lower() not in _LOCAL])
 
 
-def for_worker(headers: Headers, request_id: str) -> CIMultiDict[str]:
+def api_key(headers: Headers) -> str:
+    scheme, _, key = headers.get("Authorization", "").partition(" ")
+    return key.strip() if scheme.lower() == "bearer" else headers.get("x-api-key", "")
+
+
+def for_worker(headers: Headers, request_id: str, trusted: bool) -> CIMultiDict[str]:
     upstream = passed_on(headers)
     upstream["x-request-id"] = request_id
     # Anthropic's clients send their key in a header that vLLM does not read.
     if key := headers.get("x-api-key"):
         upstream.setdefault("Authorization", f"Bearer {key}")
+    # The rank is always ours to choose, or the index would describe the wrong cache.
+    upstream.popall(RANK, None)
+    if not trusted:
+        upstream.popall("X-Vllm-Priority", None)
     return upstream
+
+
+def replace_key(upstream: CIMultiDict[str], worker_key: str | None) -> None:
+    """A tenant's key is for the router alone."""
+    upstream.popall("x-api-key", None)
+    upstream.popall("Authorization", None)
+    if worker_key:
+        upstream["Authorization"] = f"Bearer {worker_key}"
 
 
 def request_id(headers: Headers) -> str:

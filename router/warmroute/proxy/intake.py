@@ -4,6 +4,7 @@ import asyncio
 import codecs
 from collections.abc import Callable, Sequence
 
+import msgspec
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
 from xxhash import xxh3_64_intdigest
@@ -20,8 +21,12 @@ from warmroute.proxy import headers
 from warmroute.proxy.body import with_fields
 from warmroute.proxy.call import Call
 from warmroute.proxy.errors import ApiError
+from warmroute.proxy.front import REQUEST_ID, TENANT
 from warmroute.scheduling.request import Job
+from warmroute.settings import Settings, reveal
 
+# With these a client could reach other hosts, jump queues, or corrupt the index.
+_ENGINE_CONTROLS = ("kv_transfer_params", "ec_transfer_params", "vllm_xargs", "priority")
 # As on the hosted APIs, a mark on a shorter prefix does nothing.
 _MIN_RETAINED_TOKENS = 1024
 _MAX_BREAKPOINTS = 4
@@ -34,8 +39,12 @@ Editor = Callable[[Call, Body], Body]
 
 
 class Intake:
-    def __init__(self, fleet: Fleet, max_body: int) -> None:
-        self.max_body = max_body
+    def __init__(self, fleet: Fleet, settings: Settings) -> None:
+        self.max_body = settings.max_body_bytes
+        self.max_messages = settings.max_messages
+        self.hooks: list[Callable[[Call], None]] = []
+        self._trusted = settings.trust_clients
+        self._worker_key = reveal(settings.worker_api_key)
         self.editor: Editor | None = None
         self._fleet = fleet
 
@@ -49,6 +58,34 @@ class Intake:
             raise ApiError(413, too_large) from None
         except (web.RequestPayloadError, HttpProcessingError) as error:
             raise ApiError(400, f"the body could not be read: {error}") from None
+
+    def call(self, request: web.Request, api: Api | None, raw: bytes, body: Body) -> Call:
+        tenant = request.get(TENANT)
+        call = Call(
+            request=request,
+            api=api,
+            path=api.path if api else request.path,
+            headers=headers.for_worker(request.headers, request[REQUEST_ID], self._trusted),
+            raw=raw,
+            names=frozenset(body),
+            transfer=(self._trusted and body.get("kv_transfer_params")) or {},
+            tenant=tenant,
+        )
+        if not self._trusted:
+            call.fields = {name: msgspec.UNSET for name in _ENGINE_CONTROLS if name in body}
+        elif (body.get("vllm_xargs") or {}).get("kv_cache_report_mode") == "full":
+            reason = "kv_cache_report_mode is not allowed: it would corrupt the router's index"
+            raise ApiError(400, reason, "vllm_xargs")
+        if tenant:
+            headers.replace_key(call.headers, self._worker_key)
+            # Embeddings are cached by prefix too. Token counts never reach the engine.
+            if raw and not call.path.endswith("count_tokens"):
+                call.fields["cache_salt"] = tenant.salt(body.get("cache_salt"))
+                if tenant.priority and api is not Api.MESSAGES:
+                    call.fields["priority"] = tenant.priority
+        for hook in self.hooks:
+            hook(call)
+        return call
 
     def workers_for(self, body: Body) -> Sequence[Worker]:
         fleet = self._fleet
@@ -94,27 +131,21 @@ class Intake:
             wanted.pop("continuous_usage_stats", None)
             call.hide_usage = True
         model, hint = body.get("model"), body.get("prompt_cache_key")
+        salt = call.fields.get("cache_salt") or body.get("cache_salt")
+        # Placement shows in a header, so hints must not reach across salts either.
+        scope = xxh3_64_intdigest(salt.encode()) if salt else 0
+        first_message = opening(api, body) ^ headers.session_hint(call.request.headers)
         return Job(
             model=first.models.root,
             prompt=prompt,
             adapter=model if model in first.models.adapters else None,
-            salt=body.get("cache_salt"),
-            opening=opening(api, body) ^ headers.session_hint(call.request.headers),
+            salt=salt,
+            opening=first_message and first_message ^ scope,
             streamed=streamed,
-            hint=xxh3_64_intdigest(hint.encode()) if hint else 0,
+            hint=xxh3_64_intdigest(hint.encode(), scope) if hint else 0,
+            tenant=call.tenant.name if call.tenant else "",
+            priority=call.tenant.priority if call.tenant else 0,
         )
-
-
-def new_call(request: web.Request, api: Api | None, raw: bytes, body: Body) -> Call:
-    return Call(
-        request=request,
-        api=api,
-        path=api.path if api else request.path,
-        headers=headers.for_worker(request.headers, headers.request_id(request.headers)),
-        raw=raw,
-        names=frozenset(body),
-        transfer=body.get("kv_transfer_params") or {},
-    )
 
 
 async def _retained(

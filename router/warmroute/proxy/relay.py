@@ -9,6 +9,7 @@ from multidict import CIMultiDict
 from yarl import URL
 
 from warmroute.api import Api
+from warmroute.fleet.client import RANK
 from warmroute.fleet.worker import Health, Worker
 from warmroute.proxy.answer import Answer
 from warmroute.proxy.call import Call
@@ -19,9 +20,9 @@ from warmroute.proxy.headers import passed_on
 class NoAnswer(Exception):
     """Nothing has reached the client, so another worker may be tried."""
 
-    def __init__(self, response: web.Response, connection_lost: bool = False) -> None:
+    def __init__(self, response: web.Response, worker_lost: bool = False) -> None:
         self.response = response
-        self.connection_lost = connection_lost
+        self.worker_lost = worker_lost
 
 
 class _ClientLeft(Exception):
@@ -52,11 +53,18 @@ class Relay:
         call, worker = self._call, self._worker
         query = call.request.rel_url.raw_query_string
         url = URL(f"{worker.client.url}{call.path}{query and '?'}{query}", encoded=True)
+        headers = call.headers
+        if worker.rank is not None:
+            headers = CIMultiDict(headers, **{RANK: str(worker.rank)})
         try:
             async with (
                 worker.exchange(),
-                session.post(
-                    url, data=body, headers=call.headers, allow_redirects=False
+                session.request(
+                    call.request.method,
+                    url,
+                    data=body or None,
+                    headers=headers,
+                    allow_redirects=False,
                 ) as upstream,
             ):
                 if upstream.status == 200 and upstream.content_type == "text/event-stream":
@@ -120,7 +128,7 @@ class Relay:
         if self._stream is None:
             response = error.response(self._call.path)
             response.headers.update(self.headers)
-            raise NoAnswer(response, connection_lost=error.status == 502)
+            raise NoAnswer(response, worker_lost=True)
         if not self.answer.complete:
             with suppress(ConnectionError):
                 await self._stream.write(error.event(self._call.api or Api.CHAT))

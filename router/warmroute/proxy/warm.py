@@ -13,7 +13,7 @@ from warmroute.proxy.answer import Answer
 from warmroute.proxy.body import check_prompt, parse_body
 from warmroute.proxy.dispatch import Dispatcher
 from warmroute.proxy.errors import ApiError
-from warmroute.proxy.intake import Intake, new_call
+from warmroute.proxy.intake import Intake
 from warmroute.scheduling.request import Ticket
 
 WARM_PATH = "/v1/cache/warm"
@@ -68,9 +68,10 @@ async def warm(intake: Intake, dispatcher: Dispatcher, request: web.Request) -> 
     raw = await intake.read(request)
     body = parse_body(raw)
     api = _api_of(request, body)
-    check_prompt(body, api)
+    check_prompt(body, api, intake.max_messages)
     fields = _for_one_token(api, body)
-    call, workers = new_call(request, api, raw, body), intake.workers_for(body)
+    call = intake.call(request, api, raw, body)
+    workers = dispatcher.narrow(call, body, intake.workers_for(body))
     call.fields |= fields
     job = await intake.job(call, body | fields, workers)
     if job:

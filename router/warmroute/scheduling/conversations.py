@@ -54,13 +54,10 @@ class Conversations:
         # After an edit to its history, only the opening message still identifies it.
         marks = chain(map(opening.__xor__, reversed(keys)), (opening,))
         mark = next(filter(self._by_mark.__contains__, marks), None)
-        if mark is None:
-            self.habits.observe_new()
-            return self._begin(keys, block_size)
-        conversation = self._by_mark[mark]
-        self.habits.observe_return(now - self._resting[conversation], conversation.turn_seconds)
-        self._end_rest(conversation)
-        return conversation
+        if mark is not None and (conversation := self.resume(mark, now)):
+            return conversation
+        self.habits.observe_new()
+        return self._begin(keys, block_size)
 
     def run(self, conversation: Conversation, load: Load, tokens: int) -> None:
         conversation.home, conversation.tokens = load, conversation.own(tokens)
@@ -78,18 +75,30 @@ class Conversations:
     def rest(
         self, conversation: Conversation, keys: Sequence[int], opening: int, now: float
     ) -> None:
-        assert conversation.home
         # The last block may hold the generation prompt, which the next turn can spell otherwise.
-        marks = [key ^ opening for key in keys[-2:]]
+        marks = [key ^ opening for key in reversed(keys[-2:])]
+        conversation.marks = (*marks, opening) if opening else tuple(marks)
+        self.put_to_rest(conversation, now)
+
+    def put_to_rest(self, conversation: Conversation, since: float) -> None:
+        """Also for a conversation whose turn went through another replica."""
+        assert conversation.home
+        self._expire(since)
         # Nothing could tell this one from a twin with the same prompt, so they count as one.
-        if marks and (twin := self._by_mark.get(marks[-1])):
+        if conversation.marks and (twin := self._by_mark.get(conversation.marks[0])):
             self._end_rest(twin)
             self.end(twin)
-        conversation.home.rests[conversation] = Rest(now, conversation.tokens)
+        conversation.home.rests[conversation] = Rest(since, conversation.tokens)
         conversation.home.resting_tokens += conversation.tokens
-        self._resting[conversation] = now
-        conversation.marks = (*marks, opening) if opening else tuple(marks)
+        self._resting[conversation] = since
         self._by_mark.update(dict.fromkeys(conversation.marks, conversation))
+
+    def resume(self, mark: int, now: float) -> Conversation | None:
+        """End the rest of the conversation with this mark, whichever replica has its next turn."""
+        if conversation := self._by_mark.get(mark):
+            self.habits.observe_return(now - self._resting[conversation], conversation.turn_seconds)
+            self._end_rest(conversation)
+        return conversation
 
     def end(self, conversation: Conversation) -> None:
         family = conversation.family

@@ -24,6 +24,8 @@ class PrefillQueue:
     def __init__(self) -> None:
         self._waiting: dict[Prefill, None] = {}
         self._done_at = 0.0
+        # When the prefill that other replicas have sent there would be done, were it alone.
+        self.others_done_at = 0.0
         self._last_first_token = 0.0
 
     def __len__(self) -> int:
@@ -31,6 +33,10 @@ class PrefillQueue:
 
     def backlog(self, now: float) -> float:
         """Estimated seconds of prefill that remain."""
+        own, others = self._done_at - now, self.others_done_at - now
+        return (own if own > 0 else 0.0) + (others if others > 0 else 0.0)
+
+    def own_backlog(self, now: float) -> float:
         return max(self._done_at - now, 0.0)
 
     def wait(self, now: float) -> float:
@@ -47,7 +53,7 @@ class PrefillQueue:
         start = max(self._done_at, now)
         if start == now:
             self._waiting = {other: None for other in self._waiting if other.streamed}
-        prefill = Prefill(now, seconds, start - now + to_first_token, streamed)
+        prefill = Prefill(now, seconds, self.backlog(now) + to_first_token, streamed)
         self._waiting[prefill] = None
         self._done_at = start + seconds
         return prefill
@@ -98,8 +104,10 @@ class Load:
         self.link = PrefillQueue()
         self.writes: list[Write] = []
         self.capacity = 0
+        # These two include the requests of other replicas, which are also counted apart.
         self.requests = 0
         self.tokens = 0
+        self.others = (0, 0)
         # Conversations between turns, in the order in which the worker would evict them.
         self.rests: dict[object, Rest] = {}
         self.resting_tokens = 0
@@ -107,6 +115,11 @@ class Load:
     @property
     def resting(self) -> int:
         return len(self.rests)
+
+    def set_others(self, requests: int, tokens: int) -> None:
+        self.requests += requests - self.others[0]
+        self.tokens += tokens - self.others[1]
+        self.others = requests, tokens
 
     def evicted_since(self, room: float) -> float:
         """When the most recent conversation that does not fit in `room` tokens began to rest."""

@@ -25,6 +25,9 @@ class Job:
     streamed: bool = True
     # Jobs with one hint prefer one worker, other things being about equal. 0 is no hint.
     hint: int = 0
+    # While held, tenants take turns, and a lower priority goes first.
+    tenant: str = ""
+    priority: int = 0
 
 
 class Usage(NamedTuple):

@@ -7,7 +7,7 @@ from random import Random
 from warmroute.index.pool import PoolHints
 from warmroute.index.view import Index, Match
 from warmroute.scheduling import booking
-from warmroute.scheduling.conversations import Conversations
+from warmroute.scheduling.conversations import Conversation, Conversations
 from warmroute.scheduling.cost import TimeCost
 from warmroute.scheduling.held import HeldQueue
 from warmroute.scheduling.load import Load
@@ -40,6 +40,11 @@ class Scheduler:
     ) -> None:
         self.index = Index()
         self.held = 0
+        self.held_elsewhere = 0
+        # For telling replicas that load has changed, and that a conversation has woken or rests.
+        self.on_change: Callable[[], None] = lambda: None
+        self.on_wake: Callable[[str, Conversation], None] = lambda model, conversation: None
+        self.on_rest: Callable[[Ticket], None] = lambda ticket: None
         self._policy = policy
         self._rng = rng
         # The last tick before the limit lets a request go.
@@ -50,7 +55,7 @@ class Scheduler:
         # By model.
         self._queues: defaultdict[str, HeldQueue] = defaultdict(HeldQueue)
         self._rates: defaultdict[str, ModelRates] = defaultdict(ModelRates)
-        self._conversations: defaultdict[str, Conversations] = defaultdict(Conversations)
+        self.conversations: defaultdict[str, Conversations] = defaultdict(Conversations)
 
     def add_target(self, name: str) -> Target:
         """A worker of which nothing is known yet. `reset_target` makes it usable."""
@@ -67,6 +72,11 @@ class Scheduler:
         target.load.capacity = capacity
         target.pool = None
 
+    def remove_target(self, target: Target) -> None:
+        """It must have no requests."""
+        self.index.remove_cache(target.cache)
+        self.index.remove_cache(target.host)
+
     def set_tiers(self, target: Target, tiers: Tiers) -> None:
         target.host.capacity_tokens = tiers.host_tokens
         target.pool = pool = None if tiers.pool_id is None else self._pools[tiers.pool_id]
@@ -82,16 +92,22 @@ class Scheduler:
     ) -> Request:
         """`arrived` is for a retry, whose earlier wait counts towards `max_hold`."""
         matches = self._lookup(job, targets, now)
-        conversations = self._conversations[job.model]
+        conversations = self.conversations[job.model]
         block_size = targets[0].cache.block_size
         conversation = conversations.wake(matches[0].keys, block_size, job.opening, now)
+        if conversation.marks:
+            self.on_wake(job.model, conversation)
         request = Request(job, targets, conversation, arrived or now, matches, now)
         choice = self._try_place(request, now)
         if request.ticket is None:
-            if self.held >= self._max_queue:
+            queue = self._queues[job.model]
+            # A tenant that fills the queue must not shut out the others, who may overfill it.
+            share = self._max_queue / (len(queue.tenants) + (job.tenant not in queue.tenants))
+            most = self._max_queue * (1 if queue.tenants[job.tenant] >= share else 2)
+            if self.held >= most:
                 conversations.end(conversation)
                 raise QueueFull
-            self._queues[job.model].add(request, min([way.seconds for way in choice.plans]))
+            queue.add(request, min([way.seconds for way in choice.plans]))
             self.held += 1
         return request
 
@@ -119,21 +135,24 @@ class Scheduler:
         """A held request is no longer wanted."""
         self._queues[request.job.model].remove(request)
         self.held -= 1
-        self._conversations[request.job.model].end(request.conversation)
+        self.conversations[request.job.model].end(request.conversation)
 
     def first_token(self, ticket: Ticket, now: float) -> None:
         """A stream has begun, so its prompt is computed."""
         booking.mark_first_token(ticket, now)
+        self.on_change()
 
     def release(self, ticket: Ticket, answered: bool, usage: Usage | None, now: float) -> None:
         if usage:
             booking.learn(ticket, usage, now)
-        conversations = self._conversations[ticket.job.model]
+        conversations = self.conversations[ticket.job.model]
         conversations.stop(ticket.conversation, now - ticket.prefill.sent)
         if booking.close(ticket, answered, now):
             conversations.rest(ticket.conversation, ticket.match.keys, ticket.job.opening, now)
+            self.on_rest(ticket)
         else:
             conversations.end(ticket.conversation)
+        self.on_change()
 
     def _lookup(self, job: Job, targets: Sequence[Target], now: float) -> list[Match]:
         return self.index.lookup(job.prompt, job.adapter, job.salt, targets, now)
@@ -141,7 +160,7 @@ class Scheduler:
     def _try_place(self, request: Request, now: float) -> Choice:
         """Gives the request a ticket, unless the policy holds it."""
         job, targets, matches = request.job, request.targets, request.matches
-        tokens, conversations = job.prompt.token_count, self._conversations[job.model]
+        tokens, conversations = job.prompt.token_count, self.conversations[job.model]
         choice = Choice(
             tokens=tokens,
             conversation=request.conversation,
@@ -150,7 +169,7 @@ class Scheduler:
             targets=targets,
             matches=matches,
             plans=[plan(tokens, m, t, now) for m, t in zip(matches, targets, strict=True)],
-            held=len(self._queues[job.model]),
+            held=len(self._queues[job.model]) + self.held_elsewhere,
             may_hold=request.arrived > now - self._patience,
             now=now,
         )
@@ -161,6 +180,7 @@ class Scheduler:
             self.retarget(request, targets, now)
             return self._try_place(request, now)
         request.ticket = ticket = booking.book(job, choice, scores, lowest(scores, self._rng))
+        self.on_change()
         conversations.run(request.conversation, ticket.target.load, tokens)
         if job.hint:
             self._hinted[job.hint] = ticket.target

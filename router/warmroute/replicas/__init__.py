@@ -1,0 +1,1 @@
+"""What routers that share a Redis tell each other."""

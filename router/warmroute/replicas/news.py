@@ -1,0 +1,65 @@
+"""The messages between replicas. They hold counts and hashes, never text or token ids."""
+
+from typing import NamedTuple
+
+import msgspec
+
+
+class WorkerLoad(NamedTuple):
+    """One replica's share of a worker's load."""
+
+    requests: int
+    tokens: int
+    prefill_seconds: float
+    link_seconds: float
+
+
+class Woke(msgspec.Struct, array_like=True, tag=0):
+    model: str
+    mark: int
+
+
+class Rested(msgspec.Struct, array_like=True, tag=1):
+    model: str
+    worker: str
+    marks: tuple[int, ...]
+    length: int
+    shared_tokens: int
+    turn_seconds: float
+    # The prompt's packed keys, for a worker whose cache no events describe.
+    keys: bytes
+
+
+class Stored(msgspec.Struct, array_like=True, tag=2):
+    response: str
+    worker: str
+    tenant: str
+
+
+class Drained(msgspec.Struct, array_like=True, tag=3):
+    worker: str
+    draining: bool
+
+
+class Member(msgspec.Struct, array_like=True, tag=4):
+    """A worker was added or removed through the admin API."""
+
+    url: str
+    present: bool
+
+
+Event = Woke | Rested | Stored | Drained | Member
+
+
+class News(msgspec.Struct, array_like=True):
+    """The counts replace the sender's last ones, so a lost message does no lasting harm."""
+
+    replica: str
+    loads: dict[str, WorkerLoad]
+    held: int
+    # For each tenant: its requests in flight, and all that it has made on this replica.
+    tenants: dict[str, tuple[int, int]]
+    events: list[Event]
+
+
+decode_news = msgspec.msgpack.Decoder(News).decode
