@@ -242,7 +242,7 @@ async def test_conversations_stay_and_spread_behind_a_balancer_and_go_home_after
     summary = summarize(before)
     print(f"stay {summary.stay_share:.1%}, busiest {summary.busiest_share:.1%}")
     assert summary.stay_share >= 0.95 and summary.busiest_share <= 0.32
-    homes = {turn.conversation: turn.worker for turn in before}
-    home = sum(turn.worker == homes[turn.conversation] for turn in after)
+    # Only the worker that had a conversation holds the whole of its first turn.
+    home = sum(turn.cached_tokens > turn.prompt_tokens - 65 for turn in after)
     print(f"{home} of 32 went home")
     assert home >= 31

@@ -11,6 +11,7 @@ from warmroute.insights.causes import ADVICE, Cause, Finding
 from warmroute.insights.diagnosis import diagnose
 from warmroute.insights.history import Alignment
 from warmroute.insights.outline import outline
+from warmroute.prompt.dialect import api_of, only_chat
 from warmroute.prompt.encoder import MALFORMED, Encoder
 from warmroute.prompt.errors import TokenizerError, Unsupported
 from warmroute.prompt.keys import shared_tokens
@@ -19,17 +20,14 @@ from warmroute.proxy.body import check_prompt, parse_body
 from warmroute.proxy.errors import ApiError
 from warmroute.settings import SettingsError
 
-_ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking", "image")
-_ANTHROPIC_FIELDS = ("system", "thinking", "output_config", "stop_sequences")
-
 
 def explain(
     paths: tuple[Path, Path], tokenizer: str, api: Api | None, template: Path | None
 ) -> Body:
     """Raises `SettingsError` for input that it cannot use."""
     bodies = [_read_body(path) for path in paths]
-    apis = [api or _api_of(body) for body in bodies]
-    if set(apis) == {Api.CHAT, Api.MESSAGES} and not any(map(_only_chat, bodies)):
+    apis = [api or api_of(body) for body in bodies]
+    if set(apis) == {Api.CHAT, Api.MESSAGES} and not any(map(only_chat, bodies)):
         apis = [Api.MESSAGES] * 2
     encoder = _load(tokenizer, template)
     old, new = (_encode(encoder, *each) for each in zip(apis, bodies, paths, strict=True))
@@ -90,33 +88,6 @@ def _read_body(path: Path) -> Body:
         raise SettingsError(f"{path} is not valid JSON: {error}") from None
     except ApiError as error:
         raise SettingsError(f"{path}: {error}") from None
-
-
-def _api_of(body: Body) -> Api:
-    if "messages" not in body:
-        if "input" in body:
-            return Api.RESPONSES
-        return Api.COMPLETIONS if "prompt" in body else Api.CHAT
-    parts = [
-        part for message in _objects(body["messages"]) for part in _objects(message.get("content"))
-    ]
-    anthropic = (
-        any(name in body for name in _ANTHROPIC_FIELDS)
-        or any("input_schema" in tool for tool in _objects(body.get("tools")))
-        or any(part.get("type") in _ANTHROPIC_BLOCKS for part in parts)
-    )
-    return Api.MESSAGES if anthropic and not _only_chat(body) else Api.CHAT
-
-
-def _only_chat(body: Body) -> bool:
-    return any("function" in tool for tool in _objects(body.get("tools"))) or any(
-        "tool_calls" in message or message.get("role") in ("tool", "developer")
-        for message in _objects(body.get("messages"))
-    )
-
-
-def _objects(value: object) -> list[Body]:
-    return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
 def _load(tokenizer: str, template: Path | None) -> Encoder:

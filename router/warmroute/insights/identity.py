@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 
-from warmroute.proxy.headers import _SESSION
+from warmroute.proxy.headers import SESSION_HEADERS
 
 _NAME_CHARS = 256
 _PARENT = ("x-parent-session-id", "x-dynamo-parent-session-id")
@@ -58,7 +58,7 @@ def identify(
     """`headers` ignores case. `fields` are the body's top-level names."""
     get = headers.get
     tenant = _key(get("authorization", ""), get("x-api-key", ""), salt)
-    name = next(filter(None, map(get, _SESSION)), "")
+    name = next(filter(None, map(get, SESSION_HEADERS)), "")
     exclusive = bool(name)
     if not name and ("metadata" in fields or "prompt_cache_key" in fields):
         hints = _read_hints(raw)

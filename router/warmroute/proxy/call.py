@@ -37,6 +37,12 @@ class Call:
     retain: list[tuple[int, int]] = field(default_factory=list)
     on_placed: Callable[[Worker, Ticket], None] | None = None
 
+    @property
+    def route(self) -> str:
+        """The path without a response's id, so that it can label metrics."""
+        made = self.request.match_info.get("id")
+        return self.path.replace(f"responses/{made}", "responses/{id}") if made else self.path
+
     def body_for(self, worker: Worker, ticket: Ticket | None) -> bytes:
         ours: Body = {}
         if ticket and ticket.max_load_tokens is not None:

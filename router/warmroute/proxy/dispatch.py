@@ -129,7 +129,7 @@ class Dispatcher:
                 finished = Finished(call, worker, ticket, relay.status, answer.usage, now)
                 for observer in self.observers:
                     observer(finished)
-            self._tally.record(worker.name, call.path, relay.status, ticket, answer.usage)
+            self._tally.record(worker.name, call.route, relay.status, ticket, answer.usage)
 
 
 def _most_reliable(workers: list[Worker], failures: int) -> list[Worker]:

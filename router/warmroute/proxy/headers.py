@@ -30,7 +30,7 @@ _LOCAL = frozenset(
         "upgrade",
     }
 )
-_SESSION = (
+SESSION_HEADERS = (
     "x-nw-conversation-id",
     "x-claude-code-session-id",
     "x-session-affinity",
@@ -80,7 +80,7 @@ def request_id(headers: Headers) -> str:
 
 def session_hint(headers: Headers) -> int:
     """A hash of the client's name for its conversation, or 0 if it gives none."""
-    for name in _SESSION:
+    for name in SESSION_HEADERS:
         if session := headers.get(name):
             return xxh3_64_intdigest(session.encode(errors="replace"))
     return 0

@@ -26,6 +26,13 @@ class Tally:
         self.retries = 0
         self.tokens: defaultdict[str, TokenTally] = defaultdict(TokenTally)
 
+    def keep_only(self, workers: set[str]) -> None:
+        """Forget those that were removed."""
+        for key in [key for key in self.requests if key[0] not in workers]:
+            del self.requests[key]
+        for name in self.tokens.keys() - workers:
+            del self.tokens[name]
+
     def record(
         self, worker: str, path: str, status: int, ticket: Ticket | None, usage: Usage | None
     ) -> None:

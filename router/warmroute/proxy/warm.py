@@ -9,6 +9,7 @@ from aiohttp import web
 
 from warmroute.api import Api, Body
 from warmroute.fleet.worker import Worker
+from warmroute.prompt.dialect import api_of
 from warmroute.proxy.answer import Answer
 from warmroute.proxy.body import check_prompt, parse_body
 from warmroute.proxy.dispatch import Dispatcher
@@ -20,7 +21,6 @@ WARM_PATH = "/v1/cache/warm"
 # The worker writes to the pool after its answer. This long without a block arriving, we give up.
 _POOL_SILENCE_SECONDS = 5.0
 _WARM_SECONDS = 300
-_ANTHROPIC_BLOCKS = ("tool_use", "tool_result", "thinking", "redacted_thinking", "image")
 # Replaced only where the client set them. None of them changes the prompt.
 _ONE_TOKEN = {
     "stream": False,
@@ -107,21 +107,7 @@ def _api_of(request: web.Request, body: Body) -> Api:
         if name not in tuple(Api):
             raise ApiError(400, f"`api` must be one of {', '.join(Api)}", "api")
         return Api(name)
-    if "messages" not in body:
-        return Api.COMPLETIONS if "prompt" in body and "input" not in body else Api.RESPONSES
-    check_prompt(body, Api.CHAT)
-    parts = [
-        part for m in body["messages"] if type(m.get("content")) is list for part in m["content"]
-    ]
-    anthropic = (
-        "anthropic-version" in request.headers
-        or "system" in body
-        or any(
-            isinstance(tool, dict) and "input_schema" in tool for tool in body.get("tools") or ()
-        )
-        or any(isinstance(part, dict) and part.get("type") in _ANTHROPIC_BLOCKS for part in parts)
-    )
-    return Api.MESSAGES if anthropic else Api.CHAT
+    return Api.MESSAGES if "anthropic-version" in request.headers else api_of(body)
 
 
 def _for_one_token(api: Api, body: Body) -> Body:

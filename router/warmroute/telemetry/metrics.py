@@ -99,6 +99,7 @@ class Metrics:
         return [(int(w.health is Health.UP), {"worker": w.name}) for w in self._fleet.workers]
 
     def _requests(self) -> Samples:
+        self._tally.keep_only({worker.name for worker in self._fleet.workers})
         return [
             (count, {"worker": worker, "path": path, "status": str(status)})
             for (worker, path, status), count in self._tally.requests.items()
