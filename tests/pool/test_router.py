@@ -15,6 +15,8 @@ from warmroute.settings import Settings
 pytestmark = pytest.mark.pool
 
 TOKENS = 3000
+# Unmarked blocks last this long, and marked ones as much longer as the mark asks.
+DAY = 86_400
 GREEDY = {"model": SERVED, "temperature": 0, "max_tokens": 16, "ignore_eos": True}
 
 
@@ -101,7 +103,7 @@ async def test_a_marked_prefix_is_retained_in_the_store(router, servers, store):
 
     def lasting():
         return [
-            store.client.ttl(name + b":sum") > 5 * 3600 - 60 for name in store.blocks() - before
+            store.client.ttl(name + b":sum") > DAY + 4 * 3600 for name in store.blocks() - before
         ]
 
     await until(lambda: sum(lasting()) == 1100 // 128)
