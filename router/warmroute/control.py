@@ -1,11 +1,11 @@
 """What an operator can change while the router runs. Replicas are told of it."""
 
 import logging
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from warmroute.fleet.fleet import Fleet
 from warmroute.fleet.worker import Worker
-from warmroute.replicas.news import Drained, Member
+from warmroute.replicas.news import Order
 from warmroute.settings import Settings
 from warmroute.tenants import Tenants
 
@@ -23,23 +23,39 @@ _RELOADED = {
 
 class Control:
     def __init__(self, settings: Settings, fleet: Fleet, tenants: Tenants) -> None:
-        self.announce: Callable[[Drained | Member], None] = lambda order: None
+        self.announce: Callable[[Order], None] = lambda order: None
         self._settings = settings
         self._fleet = fleet
         self._tenants = tenants
+        # What the admin API has added or removed.
+        self._present: dict[str, bool | None] = {}
 
-    def drain(self, worker: Worker, draining: bool) -> None:
-        worker.draining = draining
-        log.info("%s is %s", worker.name, "draining" if draining else "back in rotation")
-        self.announce(Drained(worker.id, draining))
+    def drain(self, workers: Sequence[Worker], draining: bool) -> None:
+        """The workers are ranks of one server."""
+        url, ranks = workers[0].client.url, {worker.rank for worker in workers}
+        before = self._fleet.drained_ranks(url)
+        after = before | ranks if draining else before - ranks - {None}
+        self._give(Order(url, self._present.get(url), list(after)))
+        log.info("%s is %s", workers[0].name, "draining" if draining else "back in rotation")
 
     def add(self, url: str) -> None:
-        self._fleet.add(url)
-        self.announce(Member(url, True))
+        self._give(Order(url, True, []))
 
     def remove(self, url: str) -> None:
-        self._fleet.remove(url)
-        self.announce(Member(url, False))
+        self._give(Order(url, False, []))
+
+    def obey(self, order: Order) -> None:
+        url, fleet = order.url, self._fleet
+        if order.present is False and url in fleet.urls() and url in self._settings.workers:
+            log.warning("%s is in `workers`, but stays out until the admin API adds it again", url)
+        if order.present is not None:
+            (fleet.add if order.present else fleet.remove)(url)
+        self._present[url] = order.present
+        fleet.drain(url, set(order.drained_ranks))
+
+    def _give(self, order: Order) -> None:
+        self.obey(order)
+        self.announce(order)
 
     def reload(self, new: Settings) -> None:
         """Workers that the admin API added stay, since the file never listed them."""
@@ -49,11 +65,11 @@ class Control:
                 "not reloaded: with no keys left, anyone could send requests; restart for that"
             )
             return
-        for url in new.workers:
-            if url not in old.workers:
-                self.add(url)
-        for url in set(old.workers) - set(new.workers):
-            self.remove(url)
+        for url in dict.fromkeys([*new.workers, *old.workers]):
+            if (url in new.workers) != (url in old.workers):
+                (self._fleet.add if url in new.workers else self._fleet.remove)(url)
+                # Each replica reloads its own file, which now has the last word on this worker.
+                self._give(Order(url, None, []))
         self._tenants.configure(new)
         self._settings = old.model_copy(update={name: getattr(new, name) for name in _RELOADED})
         log.info("reloaded the workers and tenants")

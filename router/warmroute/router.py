@@ -55,8 +55,9 @@ async def run_router(settings: Settings) -> AsyncIterator[Router]:
         control = Control(settings, fleet, tenants)
         # An embedded server has no other routers.
         if settings.redis:
-            exchange = await enter(Exchange(redis, Books(fleet, tenants, dispatcher.stored)))
+            exchange = await enter(Exchange(redis, Books(fleet, tenants, control)))
             scheduler.on_change, control.announce = exchange.changed.set, exchange.order
+            dispatcher.stored.registry = exchange
         if settings.stabilise:
             intake.editor = Stabiliser().edit
         recorder = await enter(Recorder(settings, fleet, redis)) if settings.insights else None

@@ -55,7 +55,7 @@ class Tenant:
         most, rate = self.limits.max_concurrent, self.limits.requests_per_minute
         if most and self.in_flight + self.elsewhere >= most:
             raise OverLimit(f"{most} of your requests are in flight, the most allowed", 1)
-        if (wait := self.paid_at - now - _BURST_SECONDS) > 0:
+        if rate and (wait := self.paid_at - now - _BURST_SECONDS) > 0:
             raise OverLimit(f"you are past your limit of {rate:g} requests a minute", wait)
         self.charge(1, now)
         self.requests += 1
@@ -90,6 +90,8 @@ class Tenants:
             secret = hmac.digest(seed.encode(), b"cache salt of " + name.encode(), "sha256")
             limits = group.with_defaults(settings)
             tenant = self.by_name[name] = known.get(name) or Tenant(name, limits, secret)
+            if tenant.limits.requests_per_minute != limits.requests_per_minute:
+                tenant.paid_at = 0.0
             tenant.limits, tenant.secret = limits, secret
             for key in group.keys:
                 self._by_digest[_digest(key.get_secret_value())] = tenant

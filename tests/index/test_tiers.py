@@ -1,5 +1,5 @@
 from tests.support.events import Followed, removed, stored
-from warmroute.index.pool import PoolHints
+from warmroute.index.pool import PoolHints, sketch
 
 TOKENS = range(100, 117)
 
@@ -41,7 +41,7 @@ def pool(capacity_blocks):
 def test_the_pool_knows_where_an_earlier_turn_ended():
     for blocks in range(1, 50):
         hints = pool(1000)
-        hints.record(range(blocks), 64, 0)
+        hints.record(sketch(range(blocks)), 64, 0)
         assert hints.depth(range(60), 1) == blocks
         assert hints.depth(range(100, 160), 1) == 0
 
@@ -49,18 +49,18 @@ def test_the_pool_knows_where_an_earlier_turn_ended():
 def test_the_pool_drops_the_tail_of_its_least_recent_prompt():
     hints = pool(112)
     for start in (0, 1000, 0, 2000):
-        hints.record(range(start, start + 48), 64, 0)
+        hints.record(sketch(range(start, start + 48)), 64, 0)
     assert [hints.depth(range(at, at + 48), 1) for at in (0, 1000, 2000)] == [48, 16, 48]
 
 
 def test_hints_expire_and_go_with_the_pools_contents():
     hints = pool(1000)
-    hints.record(range(32), 64, 0)
+    hints.record(sketch(range(32)), 64, 0)
     assert hints.depth(range(32), 4000) == 0
-    hints.record(range(32), 64, 4000)
+    hints.record(sketch(range(32)), 64, 4000)
     hints.describe(64_000, epoch=2)
     assert hints.depth(range(32), 4000) == 0
-    hints.record(range(32), 64, 4000)
+    hints.record(sketch(range(32)), 64, 4000)
     # A worker that has yet to notice the flush does not empty the pool again.
     hints.describe(64_000, epoch=1)
     assert hints.depth(range(32), 4000) == 32

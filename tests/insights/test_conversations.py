@@ -164,3 +164,16 @@ async def test_the_client_is_recorded(router):
     for seed, (agent, client) in enumerate(agents.items()):
         turn = await send(router, chat(text(20, seed)), headers={"User-Agent": agent})
         assert turn["conversation"]["client"] == client
+
+
+@pytest.mark.parametrize("headers", [{}, NAMED])
+async def test_a_title_request_on_the_whole_history_is_no_break(router, headers):
+    agent = Agent(router, 0, Api.CHAT, headers)
+    await agent.send()
+    history = agent.session.body()["messages"][1:]
+    title = [{"role": "system", "content": "Name this chat in five words."}, *history]
+    side = await send(
+        router, chat(messages=[*title, {"role": "user", "content": "Title?"}]), headers=headers
+    )
+    agent.work()
+    assert (side["cause"], (await agent.send())["cause"]) == ("none", "none")

@@ -48,6 +48,9 @@ OTHERS = """
 version 1.2.3 | version 1.2.4
 10.0.0.1:8000 | 10.0.0.1:8001
 main.py:12:30 | main.py:12:31
+App.java:12:30 | App.java:12:31
+main.c:12:30 | main.c:13:30
+Step 3 of 2000 | Step 4 of 2000
 3 files changed | 4 files changed
 you may 2 | you must 2
 budget 2026 tokens | budget 2025 tokens

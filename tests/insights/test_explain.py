@@ -98,3 +98,15 @@ def test_a_file_that_is_no_request_is_named(tokenizer, tmp_path, content, messag
     paths[1].write_text(content)
     with pytest.raises(SettingsError, match=rf"after\.json.*{message}"):
         explain(paths, str(tokenizer), None, None)
+
+
+@pytest.mark.parametrize(("second", "cause"), [("AAAA", "none"), ("BBBB", "history_edit")])
+def test_a_history_with_a_screenshot(tokenizer, tmp_path, second, cause):
+    def body(data, *more):
+        image = {"type": "image", "source": {"type": "base64", "data": data}}
+        asked = {"role": "user", "content": [{"type": "text", "text": "What is this?"}, image]}
+        return {"messages": [asked, {"role": "assistant", "content": "A cat. " * 50}, *more]}
+
+    more = [{"role": "user", "content": "Why?"}]
+    paths = saved(tmp_path, body("AAAA", *more), body(second, *more))
+    assert explain(paths, str(tokenizer), None, None)["cause"] == cause

@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import asynccontextmanager
 
-from tests.support.cluster import chat, cluster, text, until
+from tests.support.cluster import INSTANT, chat, cluster, sim_workers, text, until
 from warmroute.scheduling.load import PrefillQueue
 
 
@@ -56,3 +56,11 @@ async def test_a_held_request_gets_503_when_its_last_worker_goes(tokenizer):
         await running.held(1)
         await running.sims[0].stop()
         assert (await request).status == 503
+
+
+async def test_a_held_request_goes_to_a_worker_that_is_added_meanwhile(tokenizer):
+    async with swamped(tokenizer) as running, sim_workers(tokenizer, INSTANT) as (new,):
+        request = cold(running)
+        await running.held(1)
+        running.control.add(new.url)
+        assert (await request).worker == 2

@@ -135,3 +135,20 @@ async def test_retrieval_and_cancel_reach_the_worker_that_holds_the_response(tok
             assert (await running.post(b"", f"/v1/responses/resp_{name}/cancel")).json[
                 "holder"
             ] == name
+
+
+async def test_a_long_prompt_goes_only_to_workers_whose_context_holds_it(tokenizer):
+    sizes = [replace(INSTANT, max_model_len=tokens) for tokens in (2048, 32_768)]
+    async with sim_workers(tokenizer, *sizes) as sims, router_for([s.url for s in sims]) as running:
+        bodies = [chat(text(4000, seed)) for seed in range(5)] + [chat("Hi", max_tokens=2500)]
+        assert {(await running.post(body)).worker for body in bodies} == {1}
+        assert (await running.post(chat(text(40_000)))).status == 400
+
+
+async def test_a_draining_worker_still_serves_its_stored_responses(tokenizer):
+    async with cluster(tokenizer, store_responses=True) as running:
+        made = await running.post({"input": "Hi"}, "/v1/responses")
+        await running.admin("POST", f"/api/workers/{running.workers[made.worker].id}/drain")
+        follow_up = {"input": "More", "previous_response_id": made.json["id"]}
+        result = await running.post(follow_up, "/v1/responses")
+        assert (result.status, result.worker) == (200, made.worker)

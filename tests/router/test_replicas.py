@@ -17,8 +17,9 @@ from tests.support.cluster import INSTANT, chat, router_for, sim_workers, text, 
 from tests.support.command import ANY_PORTS, read_until, started
 from tests.support.pool import MIB, program, valkey, valkey_cluster, wait_for
 from tests.support.vllm import free_port
+from warmroute.settings import Settings
 from warmroute_bench.traffic import Workload, run_workload, summarize
-from warmroute_bench.worker import WorkerConfig
+from warmroute_bench.worker import SimPool, WorkerConfig
 
 ENDLESS = chat("Hi", max_tokens=100_000)
 
@@ -169,9 +170,9 @@ async def test_orders_limits_and_stored_responses_hold_on_every_replica(tokenize
     async with sim_workers(tokenizer, storing, storing, storing) as (*sims, extra):
         async with replicas(sims, store.url, **limits) as (one, two):
             made = await one.post({"input": text(300)}, "/v1/responses", {"x-api-key": "k"})
-            await until(lambda: two.workers[made.worker].target.load.resting)
             follow_up = {"input": "More", "previous_response_id": made.json["id"]}
             assert (await two.post(follow_up, "/v1/responses", {"x-api-key": "k"})).status == 200
+            await until(lambda: two.workers[made.worker].target.cache.confirmed_blocks)
             assert (
                 await two.post({"input": text(300)}, "/v1/responses", {"x-api-key": "k"})
             ).predicted
@@ -189,6 +190,44 @@ async def test_orders_limits_and_stored_responses_hold_on_every_replica(tokenize
         store.client.delete(*store.client.keys("*:news"))
         async with router_for([sim.url for sim in sims], redis=store.url) as later:
             assert later.workers[0].draining and len(later.workers) == 3
+
+
+async def test_old_orders_do_not_come_back(tokenizer, store):
+    async with sim_workers(tokenizer, INSTANT, INSTANT) as sims:
+        urls = [sim.url for sim in sims]
+        async with router_for(urls, redis=store.url) as first:
+            await first.admin("POST", "/api/workers/worker-0/drain")
+            await first.admin("DELETE", "/api/workers/worker-0?wait")
+            await first.admin("POST", "/api/workers", body={"url": urls[0]})
+            first.control.reload(Settings(workers=urls[:1]))
+        async with router_for(urls, redis=store.url) as later:
+            assert [worker.draining for worker in later.workers] == [False, False]
+
+
+async def test_a_removal_waits_for_another_replicas_stream(tokenizer, store):
+    async with (
+        sim_workers(tokenizer, WorkerConfig()) as sims,
+        replicas(sims, store.url) as (one, two),
+    ):
+        async with two.stream(ENDLESS):
+            await until(lambda: seen_load(one) == [1])
+            removal = asyncio.create_task(one.admin("DELETE", "/api/workers/worker-0?wait"))
+            await asyncio.sleep(1)
+            assert not removal.done()
+        assert (await removal).status == 200
+
+
+async def test_a_conversation_that_moves_is_known_to_be_in_the_pool_on_every_replica(
+    tokenizer, store
+):
+    async with (
+        sim_workers(tokenizer, INSTANT, INSTANT, pool=SimPool(10**6, 1e11)) as sims,
+        replicas(sims, store.url) as (one, two),
+    ):
+        first = await one.post(chat(text(6000)))
+        await one.admin("POST", f"/api/workers/worker-{first.worker}/drain")
+        await until(lambda: two.workers[first.worker].draining)
+        assert (await two.post(chat(text(6000), "Yes", "More"))).predicted > 5900
 
 
 @asynccontextmanager

@@ -7,6 +7,7 @@ import pytest
 from tests.support.clients import official_clients
 from tests.support.cluster import CHAT, chat, cluster, text, until
 from warmroute.api import Api
+from warmroute.settings import Settings
 
 KEYS = {"api_keys": ["one", "two"], "tenants": {"team": {"keys": ["three", "four"]}}}
 
@@ -122,3 +123,33 @@ async def test_a_stored_response_is_only_its_tenants_to_use(tokenizer):
                 await attempt
         assert (await running.post(follow_up, "/v1/cache/warm", key("two"))).status == 404
         assert not any(sim.received for sim in running.sims)
+
+
+async def test_tenants_cannot_name_each_others_media(tokenizer):
+    body = chat([{"type": "image_url", "image_url": None, "uuid": "img-1"}])
+    names = []
+    async with cluster(tokenizer, 1, KEYS) as running:
+        for value in ("one", "two", "one"):
+            await running.post(body, headers=key(value))
+            names.append(
+                json.loads(running.last_received().body)["messages"][0]["content"][0]["uuid"]
+            )
+        assert not any(b"img-1" in received.body for received in running.sims[0].received)
+    assert names[0] == names[2] != names[1]
+
+
+async def test_tenants_share_no_cached_tokens(tokenizer):
+    async with cluster(tokenizer, 1, KEYS) as running:
+        segments, sizes = running.workers[0].reader.encoder.segmenter.segments, []
+        for value in ("one", "one", "two"):
+            await running.post(chat(text(5000), "Yes", "More"), headers=key(value))
+            sizes.append(segments.size)
+    assert 0 < sizes[0] == sizes[1] < sizes[2]
+
+
+async def test_a_limit_can_be_lifted_from_a_tenant_that_is_past_it(tokenizer):
+    async with cluster(tokenizer, 1, KEYS | {"requests_per_minute": 1}) as running:
+        for status in (200, 429):
+            assert (await running.post(chat("Hi"), headers=key("one"))).status == status
+        running.control.reload(Settings(workers=[running.sims[0].url], **KEYS))
+        assert (await running.post(chat("Hi"), headers=key("one"))).status == 200

@@ -115,3 +115,14 @@ def test_a_tenant_that_fills_the_queue_does_not_shut_out_another():
     assert fleet.submit(text(SIZE), tenant="modest").ticket is None
     with pytest.raises(QueueFull):
         fleet.submit(text(SIZE), tenant="greedy")
+
+
+def test_requests_pinned_to_a_busy_worker_do_not_block_the_rest():
+    fleet = Fleet(2)
+    fleet.start(text(600_000), on="A")
+    other = fleet.start(text(200_000), on="B")
+    for _ in range(5):
+        fleet.submit(text(50_000), on="A")
+    free = fleet.submit(text(60_000))
+    fleet.scheduler.release(other, True, None, fleet.now)
+    assert tick(fleet) == [free]

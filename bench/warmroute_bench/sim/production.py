@@ -56,7 +56,8 @@ class Production(Router):
         return self.scheduler.held
 
     def submit(self, call: Call, now: float) -> None:
-        job = Job(_MODEL, _Prompt(call.tokens, call.keys), opening=call.opening)
+        # Traces have no first message to hash, so conversations are known by their blocks alone.
+        job = Job(_MODEL, _Prompt(call.tokens, call.keys))
         request = self.scheduler.submit(job, self.targets, now)
         if request.ticket:
             self._place(call, request)

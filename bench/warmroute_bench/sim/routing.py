@@ -13,7 +13,6 @@ class Call:
 
     keys: list[int]
     tokens: int
-    opening: int  # A hash of its first message, or 0.
     session: str  # The true conversation, only for rules whose clients must name it.
 
     # The router fills in the rest.

@@ -8,7 +8,6 @@ from random import Random
 from typing import cast
 
 import numpy as np
-from xxhash import xxh3_64_intdigest
 
 from warmroute.scheduling.request import Usage
 from warmroute.scheduling.scheduler import POLICIES, QueueFull
@@ -71,8 +70,7 @@ class Simulation:
         """`then` is called when the reply is complete."""
         size = self.setup.block_size
         keys = _keys(turn, size)
-        opening = xxh3_64_intdigest(conversation.id.encode()) if conversation.chat else 0
-        call = Call(keys, turn.prompt_tokens, opening, conversation.id)
+        call = Call(keys, turn.prompt_tokens, conversation.id)
         seen = depth(keys, self._ever_sent.__contains__)
         self._ever_sent.update(keys[seen:])
         ideal = min(seen, (turn.prompt_tokens - 1) // size) * size

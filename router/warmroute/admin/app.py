@@ -75,20 +75,21 @@ class Admin:
         return web.json_response(describe_worker(worker, self._tally))
 
     async def _remove(self, request: web.Request) -> web.Response:
-        worker = self._named(request)[0]
-        self._control.remove(worker.client.url)
-        while "wait" in request.query and worker.draining and worker in self._fleet.workers:
+        named = self._named(request)[0]
+        url = named.client.url
+        self._control.remove(url)
+        while "wait" in request.query and any(
+            w.client.url == url and w.draining for w in self._fleet.workers
+        ):
             await asyncio.sleep(_DRAIN_POLL_SECONDS)
-        return web.json_response(describe_worker(worker, self._tally))
+        return web.json_response(describe_worker(named, self._tally))
 
     async def _drain(self, request: web.Request) -> web.Response:
         workers = self._named(request)
-        for worker in workers:
-            self._control.drain(worker, request.match_info["action"] == "drain")
-        # The load's count includes the requests of other replicas.
-        while "wait" in request.query and any(
-            w.draining and (w.in_flight or w.target.load.requests) for w in workers
-        ):
+        if all(map(self._fleet.leaving, workers)):
+            return web.json_response({"error": "it is being removed; add it again"}, status=409)
+        self._control.drain(workers, request.match_info["action"] == "drain")
+        while "wait" in request.query and any(w.draining and w.busy for w in workers):
             await asyncio.sleep(_DRAIN_POLL_SECONDS)
         return web.json_response(describe_worker(workers[0], self._tally))
 
@@ -96,7 +97,7 @@ class Admin:
         """A server's name stands for all its data-parallel ranks."""
         name = request.match_info["name"]
         if workers := [
-            w for w in self._fleet.workers if name in (w.name, w.name.partition(".")[0])
+            w for w in self._fleet.workers if name in (w.id, w.name, w.name.partition(".")[0])
         ]:
             return workers
         problem = msgspec.json.encode({"error": f"no worker is named {name}"}).decode()

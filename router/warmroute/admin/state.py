@@ -17,6 +17,7 @@ def describe_worker(worker: Worker, tally: Tally) -> Body:
     seconds = prefill_work(_QUOTED_TOKENS, 0) * rates.prefill.scale
     return {
         "name": worker.name,
+        "id": worker.id,
         "url": worker.client.url,
         "health": worker.health,
         "draining": worker.draining,

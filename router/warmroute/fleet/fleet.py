@@ -47,6 +47,7 @@ class Fleet:
         self._monitors: dict[Worker, tuple[Monitor, asyncio.Task[None]]] = {}
         self._feeds: dict[Worker, tuple[Subscriber, list[asyncio.Task[None]]]] = {}
         self._leaving: dict[Worker, asyncio.Task[None]] = {}
+        self._drained: dict[str, set[int | None]] = {}
         self._indexed = False
 
     async def __aenter__(self) -> Self:
@@ -79,13 +80,18 @@ class Fleet:
     def urls(self) -> set[str]:
         return {worker.client.url for worker in self.workers if worker not in self._leaving}
 
+    def leaving(self, worker: Worker) -> bool:
+        return worker in self._leaving
+
     def add(self, url: str) -> None:
         """Does nothing for an address that is here already, except call off its removal."""
+        if url in self.urls():
+            return
         here = [worker for worker in self.workers if worker.client.url == url]
-        for worker in here:
-            if leaving := self._leaving.pop(worker, None):
-                leaving.cancel()
-                worker.draining = False
+        # A server that was split into ranks does not come back whole.
+        for worker in [worker for worker in here if worker.rank is not None] or here:
+            self._leaving.pop(worker).cancel()
+            worker.draining = False
         if not here:
             self._add(f"worker-{next(self._numbers)}", url, None)
 
@@ -95,9 +101,15 @@ class Fleet:
             if worker.client.url == url:
                 self._retire(worker)
 
-    def serving(self, model: str) -> list[Worker]:
-        """Whatever their health, so that an outage is not mistaken for an unknown model."""
-        return [w for w in self.workers if w.reader and w.models and model in w.models.cards]
+    def drained_ranks(self, url: str) -> set[int | None]:
+        return self._drained.get(url, set())
+
+    def drain(self, url: str, ranks: set[int | None]) -> None:
+        """Exactly these ranks are out of rotation, also those found later. None stands for all."""
+        self._drained[url] = ranks
+        for worker in self.workers:
+            if worker.client.url == url and worker not in self._leaving:
+                worker.draining = not ranks.isdisjoint((None, worker.rank))
 
     def cards(self) -> dict[str, Body]:
         """Each served name once, with the longest context that a worker offers for it."""
@@ -112,6 +124,7 @@ class Fleet:
     def _add(self, name: str, url: str, rank: int | None) -> None:
         client = WorkerClient(self._session, url, reveal(self._settings.worker_api_key), rank)
         self.workers.append(worker := Worker(name, client, self.scheduler.add_target(name)))
+        worker.draining = not self.drained_ranks(url).isdisjoint((None, rank))
         monitor = Monitor(worker, self.scheduler, self._attach, self._settings)
         self._monitors[worker] = monitor, keep_running(monitor.run, f"watching {name}")
 
@@ -119,7 +132,7 @@ class Fleet:
         async def leave() -> None:
             # The first wait also lets held requests be told that this worker is closed.
             await asyncio.sleep(_POLL_SECONDS + TICK_SECONDS)
-            while worker.in_flight:
+            while worker.busy:
                 await asyncio.sleep(_POLL_SECONDS)
             self.workers.remove(worker)
             del self._leaving[worker]

@@ -61,6 +61,11 @@ class Worker:
         return len(self._exchanges)
 
     @property
+    def busy(self) -> bool:
+        """With requests from this router or from another replica."""
+        return bool(self._exchanges or self.target.load.requests)
+
+    @property
     def failing(self) -> bool:
         return self.failures >= _FAILURES_TO_SUSPECT
 

@@ -7,9 +7,22 @@ it is enough to remember every sixteenth key and each prompt's last.
 
 from collections import OrderedDict, deque
 from collections.abc import Sequence
+from typing import NamedTuple
 
 _STRIDE = 16
 _KEEP_SECONDS = 3600.0
+
+
+class Sketch(NamedTuple):
+    """What the model keeps of a prompt's keys."""
+
+    blocks: int
+    strides: Sequence[int]
+    tail: Sequence[int]
+
+
+def sketch(keys: Sequence[int]) -> Sketch:
+    return Sketch(len(keys), keys[_STRIDE - 1 :: _STRIDE], keys[-2:])
 
 
 class PoolHints:
@@ -42,16 +55,16 @@ class PoolHints:
                 return end
         return depth
 
-    def record(self, keys: Sequence[int], block_size: int, now: float) -> None:
+    def record(self, sketch: Sketch, block_size: int, now: float) -> None:
         hints = self._hints
-        if spare := len(keys) % _STRIDE:
+        if spare := sketch.blocks % _STRIDE:
             # Counted as nothing: the next turn's strides will count the same blocks.
-            self._put(keys[-1], (now, 0 if len(keys) > spare else spare * block_size))
+            self._put(sketch.tail[-1], (now, 0 if sketch.strides else spare * block_size))
             # A turn's last block often ends in the generation prompt, which the next rewrites.
             if spare > 1:
-                self._put(keys[-2], (now, 0))
+                self._put(sketch.tail[-2], (now, 0))
         hint = now, _STRIDE * block_size
-        for key in reversed(keys[_STRIDE - 1 :: _STRIDE]):
+        for key in reversed(sketch.strides):
             if key in hints:
                 hints.move_to_end(key)
             else:

@@ -43,7 +43,7 @@ _FORMS = (
     r"1[6-9]\d{8}(?:\d{3}|\.\d+)?\b",  # Unix time.
     rf"{_CLOCK}:\d\d(?::\d\d(?:[.,]\d+)?)?(?:{_HALF})?(?![\d:])",
     rf"{_CLOCK}(?:\.\d\d)?(?:{_HALF}| Uhr| o'clock)|{_CLOCK} ?h ?\d\d\b",
-    rf"{_DAY}{_OF}[ -]{_WORD}{_OF},?[ -]{_YEAR}\b",
+    rf"{_DAY}{_OF}[ -](?!(?:of|de|di|to|von|sur) ){_WORD}{_OF},?[ -]{_YEAR}\b",
     rf"{_WORD} {_DAY},? {_YEAR}\b",
     rf"{_YEAR}(?:\.| m\.) {_WORD} {_DAY}",
     rf"{_DAY}{_OF}[ -]{_MONTH}\b|{_MONTH}\.?,? +(?:the )?(?:{_YEAR}|{_DAY})\b",
@@ -56,8 +56,9 @@ _CJK = (
 )
 _LABELLED = r"\b(?:date|time|today|year)(?: is|:|=) ?\d[\d/.:-]*(?![\d/.:-]| ?(?:ms|s|sec\w*)\b)"
 # What precedes a form rules out the middle of a number, a version or `file.py:12:30`.
+_NO_FILE = "".join(rf"(?<!\.[a-z]{{{letters}}}:)" for letters in range(1, 6))
 _DATE = re.compile(
-    rf"(?<![\da-z])(?<!\d[.:])(?<!\.[a-z]{{2}}:)(?:{'|'.join(_FORMS)})|{_CJK}|{_LABELLED}", re.I
+    rf"(?<![\da-z])(?<!\d[.:]){_NO_FILE}(?:{'|'.join(_FORMS)})|{_CJK}|{_LABELLED}", re.I
 )
 _BEFORE_DATE = re.compile(r"[^\s\d]*(?:,? [^\s\d]{1,5})?[,.،]? ?")
 

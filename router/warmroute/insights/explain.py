@@ -11,11 +11,12 @@ from warmroute.insights.causes import ADVICE, Cause, Finding
 from warmroute.insights.diagnosis import diagnose
 from warmroute.insights.history import Alignment
 from warmroute.insights.outline import outline
-from warmroute.prompt.dialect import api_of, only_chat
+from warmroute.prompt.dialect import api_of, objects, only_chat
 from warmroute.prompt.encoder import MALFORMED, Encoder
 from warmroute.prompt.errors import TokenizerError, Unsupported
 from warmroute.prompt.keys import shared_tokens
 from warmroute.prompt.prompt import Prompt
+from warmroute.prompt.text import MEDIA_KEYS, texts, turns
 from warmroute.proxy.body import check_prompt, parse_body
 from warmroute.proxy.errors import ApiError
 from warmroute.settings import SettingsError
@@ -29,6 +30,8 @@ def explain(
     apis = [api or api_of(body) for body in bodies]
     if set(apis) == {Api.CHAT, Api.MESSAGES} and not any(map(only_chat, bodies)):
         apis = [Api.MESSAGES] * 2
+    for each_api, body in zip(apis, bodies, strict=True):
+        _name_media(turns(body), "input_text" if each_api is Api.RESPONSES else "text")
     encoder = _load(tokenizer, template)
     old, new = (_encode(encoder, *each) for each in zip(apis, bodies, paths, strict=True))
     if field := next((f for f in ("model", "cache_salt") if _differs(f, *bodies)), None):
@@ -65,6 +68,16 @@ def describe(result: Body) -> str:
         f"Tokens lost: {result['tokens_lost']:,} of {before:,}\n\n"
         + textwrap.fill(result["advice"], 80)
     )
+
+
+def _name_media(items: object, kind: str) -> None:
+    """Only a worker can count an image's tokens, so a few that stand for its content replace it."""
+    for item in objects(items):
+        if not MEDIA_KEYS.isdisjoint(item):
+            text = f"[media {' '.join(texts(item))}]"
+            item.clear()
+            item.update(type=kind, text=text)
+        _name_media(item.get("content") or item.get("output"), kind)
 
 
 def _differs(field: str, before: Body, after: Body) -> bool:

@@ -53,11 +53,14 @@ _read_hints = msgspec.json.Decoder(_Hints).decode
 
 
 def identify(
-    headers: Mapping[str, str], salt: str | None, raw: bytes, fields: Set[str]
+    headers: Mapping[str, str], salt: str | None, raw: bytes, fields: Set[str], keyed: bool = True
 ) -> Identity:
-    """`headers` ignores case. `fields` are the body's top-level names."""
+    """`headers` ignores case. `fields` are the body's top-level names.
+
+    Unless `keyed`, the salt alone says who asks: a tenant's keys are all one to it.
+    """
     get = headers.get
-    tenant = _key(get("authorization", ""), get("x-api-key", ""), salt)
+    tenant = _key(get("authorization", ""), get("x-api-key", ""), salt) if keyed else _key(salt)
     name = next(filter(None, map(get, SESSION_HEADERS)), "")
     exclusive = bool(name)
     if not name and ("metadata" in fields or "prompt_cache_key" in fields):

@@ -30,7 +30,7 @@ def seen_in(note: Note) -> Seen:
     assert call.api
     tokens = done.usage.prompt_tokens if done.usage else job.prompt.token_count
     return Seen(
-        identify(call.request.headers, job.salt, call.raw, call.names),
+        identify(call.request.headers, job.salt, call.raw, call.names, not call.tenant),
         Kept(call.api, call.raw, job.prompt.packed, call.unedited),
         (job.model, job.adapter),
         job.prompt.exact,

@@ -40,12 +40,15 @@ def continues(aligned: Alignment, identity: Identity) -> bool:
         old, new = (wording.BILLING_LINE.sub("", side.system_text) for side in (before, after))
         alike = old == new or date_changed(old, new) or (named and wording.resembles(old, new))
         return alike and (not aligned.edited or _date_or_reminder(aligned))
+    if before.tools and not after.tools and not same_instructions(aligned):
+        # A title or summary of the history, asked for under instructions of its own.
+        return False
     if not aligned.edited or identity.exclusive:
         return True
     removed, inserted = aligned.removed, aligned.inserted
     if removed and inserted and is_version(removed[0], inserted[0]):
         return True
-    if not (aligned.same or _same_instructions(aligned)):
+    if not (aligned.same or same_instructions(aligned)):
         return False
     most_is_there = 2 * carried(aligned) >= size(before.history)
     return most_is_there or _keeps_a_reply(aligned) or (named and aligned.grown)
@@ -69,7 +72,7 @@ def _keeps_a_reply(aligned: Alignment) -> bool:
     return size([item for item in aligned.kept if item.role == "assistant"]) >= _TELLING_CHARS
 
 
-def _same_instructions(aligned: Alignment) -> bool:
+def same_instructions(aligned: Alignment) -> bool:
     old, new = aligned.before.system_text, aligned.after.system_text
     return old == new or wording.resembles(old, new)
 
@@ -77,7 +80,7 @@ def _same_instructions(aligned: Alignment) -> bool:
 def _is_compaction(aligned: Alignment, named: bool) -> bool:
     if not aligned.inserted or aligned.first_edit().cause is not Cause.COMPACTION:
         return False
-    if not _same_instructions(aligned):
+    if not same_instructions(aligned):
         return False
     summarised = any(wording.is_summary(item.text, not named) for item in aligned.inserted[:2])
     if not named:

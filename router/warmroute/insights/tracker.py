@@ -190,7 +190,9 @@ class Tracker:
                 others = [known for known in self._endings[1:] if known != ending]
                 self._endings = [b"", ending, *others][:_MAX_ENDINGS]
         # The same history under another head may be a twin, whose original will be back.
-        twin = finding is not NO_BREAK and not aligned.grown and not aligned.edited
+        # So may one under quite other instructions, such as a request for a title.
+        twin = finding is not NO_BREAK and not aligned.edited
+        twin = twin and not (aligned.grown and relation.same_instructions(aligned))
         return self._advance(seen, thread, finding, shared, replace=not twin)
 
     def _advance(

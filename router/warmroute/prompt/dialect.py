@@ -12,22 +12,22 @@ def api_of(body: Body) -> Api:
             return Api.RESPONSES
         return Api.COMPLETIONS if "prompt" in body else Api.CHAT
     parts = [
-        part for message in _objects(body["messages"]) for part in _objects(message.get("content"))
+        part for message in objects(body["messages"]) for part in objects(message.get("content"))
     ]
     anthropic = (
         any(name in body for name in _ANTHROPIC_FIELDS)
-        or any("input_schema" in tool for tool in _objects(body.get("tools")))
+        or any("input_schema" in tool for tool in objects(body.get("tools")))
         or any(part.get("type") in _ANTHROPIC_BLOCKS for part in parts)
     )
     return Api.MESSAGES if anthropic and not only_chat(body) else Api.CHAT
 
 
 def only_chat(body: Body) -> bool:
-    return any("function" in tool for tool in _objects(body.get("tools"))) or any(
+    return any("function" in tool for tool in objects(body.get("tools"))) or any(
         "tool_calls" in message or message.get("role") in ("tool", "developer")
-        for message in _objects(body.get("messages"))
+        for message in objects(body.get("messages"))
     )
 
 
-def _objects(value: object) -> list[Body]:
+def objects(value: object) -> list[Body]:
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []

@@ -59,9 +59,9 @@ class Encoder:
         except MALFORMED as error:
             raise Unsupported(f"the request is malformed: {error!r}") from error
 
-    def split(self, rendered: Rendered) -> Split:
+    def split(self, rendered: Rendered, scope: int = 0) -> Split:
         try:
-            return self.segmenter.split(rendered.text, rendered.add_special_tokens)
+            return self.segmenter.split(rendered.text, rendered.add_special_tokens, scope)
         except UnicodeEncodeError as error:
             raise Unsupported("the prompt is not valid Unicode") from error
 

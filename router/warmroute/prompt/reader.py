@@ -106,11 +106,11 @@ class PromptReader:
             log.warning("model %s: %s", self.name, self._load_error)
             self._tasks.start(self._reload())
 
-    async def read(self, api: Api, body: Body, raw: bytes) -> Prompt:
+    async def read(self, api: Api, body: Body, raw: bytes, scope: int = 0) -> Prompt:
         """`raw` is the request as it arrived, and `body` the same parsed. Never raises."""
         large = self._is_large(body, raw)
         if not (api is Api.COMPLETIONS and completions.is_batch(body)):
-            shape, local = await self._local(api, body, large)
+            shape, local = await self._local(api, body, large, scope)
             if shape and local and not self._trust[shape].agreements_owed:
                 await self._check_if_due(shape, local, raw)
             if local and not (shape and self._trust[shape].agreements_owed):
@@ -124,10 +124,12 @@ class PromptReader:
         self.counts["estimate"] += 1
         return await asyncio.to_thread(estimate, body) if large else estimate(body)
 
-    async def prefix_tokens(self, api: Api, head: Body, prompt: Prompt, raw: bytes) -> int:
+    async def prefix_tokens(
+        self, api: Api, head: Body, prompt: Prompt, raw: bytes, scope: int
+    ) -> int:
         """How many of the prompt's tokens come from `head`, a request cut short."""
         large = self._is_large(head, raw)
-        _, local = await self._local(api, head, large) if prompt.exact else (None, None)
+        _, local = await self._local(api, head, large, scope) if prompt.exact else (None, None)
         if local is None:
             return min(estimate(head).token_count, prompt.token_count)
         return shared_tokens(local.packed, prompt.packed)
@@ -138,7 +140,9 @@ class PromptReader:
     def _is_large(self, body: Body, raw: bytes) -> bool:
         return len(raw) > LARGE_BODY_BYTES or len(turns(body)) > self._inline_messages
 
-    async def _local(self, api: Api, body: Body, large: bool) -> tuple[Shape | None, Prompt | None]:
+    async def _local(
+        self, api: Api, body: Body, large: bool, scope: int
+    ) -> tuple[Shape | None, Prompt | None]:
         """The local tokens, if there are any, and their shape unless they came as token ids."""
         try:
             if api is Api.COMPLETIONS and not isinstance(ids := completions.convert(body), str):
@@ -146,9 +150,9 @@ class PromptReader:
             if (encoder := self.encoder) is None:
                 return None, None
             if large:
-                traits, split = await asyncio.to_thread(self._render, encoder, api, body)
+                traits, split = await asyncio.to_thread(self._render, encoder, api, body, scope)
             else:
-                traits, split = self._render(encoder, api, body)
+                traits, split = self._render(encoder, api, body, scope)
             shape = api, traits
             if len(split.new) > INLINE_NEW_BYTES:
                 return shape, await asyncio.to_thread(encoder.tokenize, split)
@@ -156,14 +160,16 @@ class PromptReader:
         except Unsupported:
             return None, None
 
-    def _render(self, encoder: Encoder, api: Api, body: Body) -> tuple[frozenset[str], Split]:
+    def _render(
+        self, encoder: Encoder, api: Api, body: Body, scope: int
+    ) -> tuple[frozenset[str], Split]:
         """Also learns how many messages can be rendered inline: templates differ thirtyfold."""
         started = time.thread_time()
         rendered = encoder.render(api, body)
         if (count := len(turns(body))) > TIMED_MESSAGES:
             affordable = count * INLINE_RENDER_SECONDS / max(time.thread_time() - started, 1e-6)
             self._inline_messages = min(max(affordable, TIMED_MESSAGES), INLINE_MESSAGES)
-        return rendered.traits, encoder.split(rendered)
+        return rendered.traits, encoder.split(rendered, scope)
 
     async def _check_if_due(self, shape: Shape, local: Prompt, raw: bytes) -> None:
         trust, now = self._trust[shape], self._clock()

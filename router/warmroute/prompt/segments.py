@@ -47,6 +47,8 @@ class Split:
     known: list[Segment]
     new: bytes
     add_special_tokens: bool
+    # What the first segment's name is derived from.
+    root: int
 
 
 @dataclass(frozen=True, slots=True)
@@ -120,12 +122,16 @@ class Segmenter:
         wrapped = self._pack("a", add_special_tokens=True)
         self._before, _, self._after = wrapped.partition(self._pack("a") or wrapped or b"\0")
 
-    def split(self, text: str, add_special_tokens: bool = False) -> Split:
-        """Find how much of the text is already tokenized. Cheap, however much is new."""
+    def split(self, text: str, add_special_tokens: bool = False, scope: int = 0) -> Split:
+        """Find how much of the text is already tokenized. Cheap, however much is new.
+
+        Texts in different scopes share nothing.
+        """
         data = text.encode()
         view = memoryview(data)
         known: list[Segment] = []
-        name, start, guess = int(add_special_tokens), 0, 0
+        name = root = scope ^ add_special_tokens
+        start = guess = 0
         while True:
             end = start + guess
             segment = guess and self.segments.get(xxh3_64_intdigest(view[start:end], name))
@@ -139,14 +145,14 @@ class Segmenter:
                     known[-1].next_length = end - start
             known.append(segment)
             name, start, guess = segment.name, end, segment.next_length
-        return Split(known, data[start:], add_special_tokens)
+        return Split(known, data[start:], add_special_tokens, root)
 
     def tokenize(self, split: Split) -> SegmentedPrompt:
         """Tokenize what is new, and keep its whole segments for later turns."""
         segments, data, start = list(split.known), split.new, 0
         while cut := self._next_cut(data, start):
             text = data[start : cut.end()]
-            parent = segments[-1].name if segments else int(split.add_special_tokens)
+            parent = segments[-1].name if segments else split.root
             packed = self._pack_after(segments, text, split.add_special_tokens)
             segment = Segment(xxh3_64_intdigest(text, parent), packed, cut[0])
             self.segments.put(segment.name, segment, len(packed))

@@ -8,6 +8,7 @@ from aiohttp import web
 from warmroute.api import Api
 from warmroute.fleet.fleet import Fleet
 from warmroute.proxy.body import check_prompt, parse_body
+from warmroute.proxy.candidates import Candidates
 from warmroute.proxy.dispatch import Dispatcher
 from warmroute.proxy.front import Front
 from warmroute.proxy.intake import Intake
@@ -48,21 +49,23 @@ class Proxy:
         body = parse_body(raw)
         check_prompt(body, api, intake.max_messages)
         call = intake.call(request, api, raw, body)
-        workers = self._dispatcher.narrow(call, body, intake.workers_for(body))
-        job = await intake.job(call, body, workers)
+        candidates = intake.candidates(body)
+        await self._dispatcher.stored.prepare(call, body, candidates)
+        job = await intake.job(call, body, candidates)
         del body
-        return await self._dispatcher.send(call, job, workers)
+        return await self._dispatcher.send(call, job, candidates)
 
     async def _by_load(self, request: web.Request) -> web.StreamResponse:
         raw = await self._intake.read(request)
         body = parse_body(raw)
         call = self._intake.call(request, None, raw, body)
-        return await self._dispatcher.send(call, None, self._intake.workers_for(body))
+        return await self._dispatcher.send(call, None, self._intake.candidates(body))
 
     async def _stored(self, request: web.Request) -> web.StreamResponse:
         call = self._intake.call(request, None, b"", {})
-        holder = self._dispatcher.holder(call, request.match_info["id"], self._fleet.workers)
-        return await self._dispatcher.send(call, None, [holder])
+        candidates = Candidates(self._fleet.workers, model="")
+        await self._dispatcher.stored.pin(call, request.match_info["id"], candidates)
+        return await self._dispatcher.send(call, None, candidates)
 
     async def _models(self, _: web.Request) -> web.Response:
         listing = {"object": "list", "data": list(self._fleet.cards().values())}

@@ -33,6 +33,8 @@ class Call:
     # Top-level fields that the router sets, or removes with `msgspec.UNSET`.
     fields: Body = field(default_factory=dict)
     hide_usage: bool = False
+    # Whether the worker may keep the response for follow-ups.
+    stores: bool = False
     # Prefixes for the pool to keep, as (tokens, seconds).
     retain: list[tuple[int, int]] = field(default_factory=list)
     on_placed: Callable[[Worker, Ticket], None] | None = None

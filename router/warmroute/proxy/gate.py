@@ -5,7 +5,8 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from warmroute.fleet.worker import Health, Worker, usable
+from warmroute.fleet.worker import Health, Worker
+from warmroute.proxy.candidates import Candidates
 from warmroute.proxy.errors import ApiError
 from warmroute.scheduling.request import Job, Request, Ticket
 from warmroute.scheduling.scheduler import TICK_SECONDS, QueueFull, Scheduler
@@ -15,7 +16,7 @@ NO_WORKER = "no worker for this request is up"
 
 @dataclass(slots=True)
 class _Waiter:
-    workers: Sequence[Worker]
+    candidates: Candidates
     done: asyncio.Event
 
 
@@ -23,13 +24,15 @@ class Gate:
     def __init__(self, scheduler: Scheduler, fleet: Sequence[Worker]) -> None:
         self._scheduler = scheduler
         self._fleet = fleet
-        self._states: list[tuple[Health, bool]] = []
+        self._states: list[tuple[Worker, Health, bool]] = []
         self._waiters: dict[Request, _Waiter] = {}
         self._tick: asyncio.TimerHandle | None = None
 
-    async def enter(self, job: Job, workers: Sequence[Worker], arrived: float) -> Ticket:
-        """A ticket for one of the workers, of which at least one must be usable now."""
-        targets = [worker.target for worker in usable(workers)]
+    async def enter(
+        self, job: Job, candidates: Candidates, workers: Sequence[Worker], arrived: float
+    ) -> Ticket:
+        """A ticket for one of the candidates, of which `workers` are open now."""
+        targets = [worker.target for worker in workers]
         try:
             request = self._scheduler.submit(job, targets, time.monotonic(), arrived)
         except QueueFull:
@@ -37,15 +40,15 @@ class Gate:
                 429, "the workers are saturated and the queue is full (max_queue)"
             ) from None
         if request.ticket is None:
-            await self._wait(request, workers)
+            await self._wait(request, candidates)
         if request.ticket is None:
             raise ApiError(503, NO_WORKER)
         return request.ticket
 
-    async def _wait(self, request: Request, workers: Sequence[Worker]) -> None:
+    async def _wait(self, request: Request, candidates: Candidates) -> None:
         if not self._waiters:
             self._states = []
-        self._waiters[request] = waiter = _Waiter(workers, asyncio.Event())
+        self._waiters[request] = waiter = _Waiter(candidates, asyncio.Event())
         self._tick = self._tick or asyncio.get_running_loop().call_later(TICK_SECONDS, self._admit)
         try:
             await waiter.done.wait()
@@ -59,7 +62,9 @@ class Gate:
     def _admit(self) -> None:
         loop, now = asyncio.get_running_loop(), time.monotonic()
         self._tick = loop.call_later(TICK_SECONDS, self._admit) if self._waiters else None
-        if (states := [(w.health, w.draining or w.easing_in) for w in self._fleet]) != self._states:
+        if (
+            states := [(w, w.health, w.draining or w.easing_in) for w in self._fleet]
+        ) != self._states:
             self._states = states
             self._retarget(now)
         for request in self._scheduler.admit(now):
@@ -67,9 +72,9 @@ class Gate:
 
     def _retarget(self, now: float) -> None:
         for request, waiter in list(self._waiters.items()):
-            targets = [worker.target for worker in usable(waiter.workers)]
+            targets = [worker.target for worker in waiter.candidates.open()]
             if not targets:
                 self._scheduler.withdraw(request)
                 self._waiters.pop(request).done.set()
-            elif targets != request.targets:
+            elif tuple(targets) != request.targets:
                 self._scheduler.retarget(request, targets, now)

@@ -2,7 +2,7 @@
 
 import asyncio
 import codecs
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import msgspec
 from aiohttp import web
@@ -11,7 +11,7 @@ from xxhash import xxh3_64_intdigest
 
 from warmroute.api import Api, Body
 from warmroute.fleet.fleet import Fleet
-from warmroute.fleet.worker import Worker, usable
+from warmroute.fleet.worker import usable
 from warmroute.prompt.breakpoints import BadLifetime, breakpoints, may_have_marks
 from warmroute.prompt.estimate import estimate
 from warmroute.prompt.opening import opening
@@ -20,13 +20,16 @@ from warmroute.prompt.reader import PromptReader
 from warmroute.proxy import headers
 from warmroute.proxy.body import with_fields
 from warmroute.proxy.call import Call
+from warmroute.proxy.candidates import Candidates
 from warmroute.proxy.errors import ApiError
 from warmroute.proxy.front import REQUEST_ID, TENANT
+from warmroute.proxy.media import own_media_names
 from warmroute.scheduling.request import Job
 from warmroute.settings import Settings, reveal
 
 # With these a client could reach other hosts, jump queues, or corrupt the index.
 _ENGINE_CONTROLS = ("kv_transfer_params", "ec_transfer_params", "vllm_xargs", "priority")
+_REPLY_LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 # As on the hosted APIs, a mark on a shorter prefix does nothing.
 _MIN_RETAINED_TOKENS = 1024
 _MAX_BREAKPOINTS = 4
@@ -78,6 +81,9 @@ class Intake:
             raise ApiError(400, reason, "vllm_xargs")
         if tenant:
             headers.replace_key(call.headers, self._worker_key)
+            # Escapes can spell the name otherwise, so bodies with any are searched too.
+            if (b"uuid" in raw or b"\\u00" in raw) and (renamed := own_media_names(body, tenant)):
+                call.raw = with_fields(raw, call.names, renamed)
             # Embeddings are cached by prefix too. Token counts never reach the engine.
             if raw and not call.path.endswith("count_tokens"):
                 call.fields["cache_salt"] = tenant.salt(body.get("cache_salt"))
@@ -87,7 +93,7 @@ class Intake:
             hook(call)
         return call
 
-    def workers_for(self, body: Body) -> Sequence[Worker]:
+    def candidates(self, body: Body) -> Candidates:
         fleet = self._fleet
         model = body.get("model")
         if not model:
@@ -96,18 +102,20 @@ class Intake:
             if len(defaults) > 1:
                 raise ApiError(400, "`model` is required, since several are served", "model")
             model = min(defaults, default="")
-        if workers := fleet.serving(model):
-            return workers
+        if (candidates := Candidates(fleet.workers, model)).serving():
+            return candidates
         if not (served := fleet.cards()):
             raise ApiError(503, "no worker is up")
         message = f"The model `{model[:200]}` does not exist. Served: {', '.join(served)}."
         raise ApiError(404, message, "model")
 
-    async def job(self, call: Call, body: Body, workers: Sequence[Worker]) -> Job | None:
+    async def job(self, call: Call, body: Body, candidates: Candidates) -> Job | None:
         """Also notes in the call what the worker will be asked for on the router's behalf.
 
         None for a prompt that no worker can take. One of them will refuse it in its own words.
         """
+        if not (workers := candidates.serving()):
+            return None
         api, first = call.api, (usable(workers) or workers)[0]
         assert api and first.reader and first.models
         if len(call.raw) > _HUGE_BODY_BYTES:
@@ -118,10 +126,16 @@ class Intake:
         if self.editor and (edits := self.editor(call, body)):
             call.unedited, call.raw = call.raw, with_fields(call.raw, call.names, edits)
             call.names, body = call.names.union(edits), body | edits
-        prompt = await first.reader.read(api, body, call.raw)
+        salt = call.fields.get("cache_salt") or body.get("cache_salt")
+        # Timing and placement can be seen, so neither cached tokens nor hints cross salts.
+        scope = xxh3_64_intdigest(salt.encode()) if salt else 0
+        prompt = await first.reader.read(api, body, call.raw, scope)
+        if prompt.exact:
+            reply = next((body[name] for name in _REPLY_LIMITS if type(body.get(name)) is int), 1)
+            candidates.context_tokens = prompt.token_count + reply
         pooled = any(worker.metrics.pool_kind == "warmroute" for worker in workers)
         if pooled and may_have_marks(call.raw):
-            call.retain = await _retained(first.reader, api, body, call.raw, prompt)
+            call.retain = await _retained(first.reader, api, body, call.raw, prompt, scope)
         streamed = bool(body.get("stream"))
         options = body.get("stream_options") or {}
         if streamed and api in (Api.CHAT, Api.COMPLETIONS) and not options.get("include_usage"):
@@ -131,9 +145,6 @@ class Intake:
             wanted.pop("continuous_usage_stats", None)
             call.hide_usage = True
         model, hint = body.get("model"), body.get("prompt_cache_key")
-        salt = call.fields.get("cache_salt") or body.get("cache_salt")
-        # Placement shows in a header, so hints must not reach across salts either.
-        scope = xxh3_64_intdigest(salt.encode()) if salt else 0
         first_message = opening(api, body) ^ headers.session_hint(call.request.headers)
         return Job(
             model=first.models.root,
@@ -149,7 +160,7 @@ class Intake:
 
 
 async def _retained(
-    reader: PromptReader, api: Api, body: Body, raw: bytes, prompt: Prompt
+    reader: PromptReader, api: Api, body: Body, raw: bytes, prompt: Prompt, scope: int
 ) -> list[tuple[int, int]]:
     try:
         marks = breakpoints(api, body)
@@ -160,7 +171,11 @@ async def _retained(
     if len(marks) > _MAX_BREAKPOINTS:
         raise ApiError(400, f"cache marks may have at most {_MAX_BREAKPOINTS} different lifetimes")
     for head, seconds in marks:
-        tokens = await reader.prefix_tokens(api, head, prompt, raw) if head else prompt.token_count
+        tokens = (
+            await reader.prefix_tokens(api, head, prompt, raw, scope)
+            if head
+            else prompt.token_count
+        )
         if tokens >= _MIN_RETAINED_TOKENS:
             retain.append((tokens, seconds))
     return retain

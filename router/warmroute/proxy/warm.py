@@ -38,20 +38,27 @@ class _Placement:
     def __init__(self, cleanup: ExitStack) -> None:
         self.block_size = 1
         self.predicted = 0
-        self.pooled = False
+        # None if nothing will say.
+        self.pooled: bool | None = False
         self.missing: set[int] = set()
         self._cleanup = cleanup
 
     def __call__(self, worker: Worker, ticket: Ticket) -> None:
         self.block_size, self.predicted = worker.target.cache.block_size, ticket.cached_tokens
-        self.pooled = worker.target.pool is not None and ticket.job.adapter is None
+        job, pool, follower = ticket.job, worker.target.pool, worker.follower
         self.missing = set()
-        follower = worker.follower
-        if self.pooled and follower and ticket.job.prompt.exact:
-            # vLLM's own tiers announce their writes only if they are told to.
-            if worker.metrics.pool_kind == "warmroute" or follower.counts["pool_stores"]:
-                last = (ticket.job.prompt.token_count - 1) // self.block_size
-                self.missing.update(ticket.match.keys[self.predicted // self.block_size : last])
+        self.pooled = None
+        if pool is None or job.adapter:
+            self.pooled = False
+        # vLLM's own tiers announce their writes only if they are told to.
+        elif (
+            follower
+            and job.prompt.exact
+            and (worker.metrics.pool_kind == "warmroute" or follower.counts["pool_stores"])
+        ):
+            keys, last = ticket.match.keys, (job.prompt.token_count - 1) // self.block_size
+            self.pooled = True
+            self.missing.update(keys[pool.depth(keys, time.monotonic()) : last])
             follower.awaited[id(self)] = self.missing
             self._cleanup.callback(follower.awaited.pop, id(self), None)
 
@@ -71,15 +78,16 @@ async def warm(intake: Intake, dispatcher: Dispatcher, request: web.Request) -> 
     check_prompt(body, api, intake.max_messages)
     fields = _for_one_token(api, body)
     call = intake.call(request, api, raw, body)
-    workers = dispatcher.narrow(call, body, intake.workers_for(body))
+    candidates = intake.candidates(body)
+    await dispatcher.stored.prepare(call, body | fields, candidates)
     call.fields |= fields
-    job = await intake.job(call, body | fields, workers)
+    job = await intake.job(call, body | fields, candidates)
     if job:
         # A mark also makes the pool write what the worker's own cache already had.
         call.retain.append((job.prompt.token_count, _WARM_SECONDS))
     with ExitStack() as cleanup:
         call.on_placed = placement = _Placement(cleanup)
-        response = await dispatcher.send(call, job, workers)
+        response = await dispatcher.send(call, job, candidates)
         assert isinstance(response, web.Response) and isinstance(response.body, bytes)
         answer = Answer(api)
         answer.read_whole(response.body)
@@ -89,7 +97,7 @@ async def warm(intake: Intake, dispatcher: Dispatcher, request: web.Request) -> 
         cached = placement.predicted if cached is None else cached
         # Only whole blocks are cached, and the last token is always computed again.
         written = max((tokens - 1) // placement.block_size * placement.block_size - cached, 0)
-        pooled = placement.pooled and (not written or await placement.stored())
+        pooled = placement.pooled and await placement.stored()
     response.body = msgspec.json.encode(
         {
             "object": "cache.warm",

@@ -4,19 +4,11 @@ import secrets
 from array import array
 from collections import deque
 
+from warmroute.control import Control
 from warmroute.fleet.fleet import Fleet
 from warmroute.fleet.worker import Worker
-from warmroute.proxy.stored import Holder, StoredResponses
-from warmroute.replicas.news import (
-    Drained,
-    Event,
-    Member,
-    News,
-    Rested,
-    Stored,
-    Woke,
-    WorkerLoad,
-)
+from warmroute.index.pool import sketch
+from warmroute.replicas.news import Event, News, Order, Rested, Woke, WorkerLoad
 from warmroute.scheduling.conversations import Conversation
 from warmroute.scheduling.request import Ticket
 from warmroute.tenants import Tenants
@@ -28,17 +20,16 @@ _MAX_UNSENT = 5000
 
 
 class Books:
-    def __init__(self, fleet: Fleet, tenants: Tenants, stored: StoredResponses) -> None:
+    def __init__(self, fleet: Fleet, tenants: Tenants, control: Control) -> None:
         self.name = secrets.token_hex(6)
         self.unsent: deque[Event] = deque(maxlen=_MAX_UNSENT)
         # The last news of each live replica, and when it came.
         self.peers: dict[str, tuple[News, float]] = {}
         self._fleet = fleet
         self._tenants = tenants
-        self._stored = stored
+        self._control = control
         fleet.scheduler.on_wake = self._woke
         fleet.scheduler.on_rest = self._rested
-        stored.on_stored = lambda made, holder: self.unsent.append(Stored(made, *holder))
 
     def news(self, now: float) -> News:
         loads = {}
@@ -66,8 +57,9 @@ class Books:
             return
         if last := self.peers.get(news.replica):
             for name, (_, requests) in news.tenants.items():
-                if tenant := self._tenants.by_name.get(name):
-                    tenant.charge(requests - last[0].tenants.get(name, (0, 0))[1], sent)
+                # The first count heard may go back to before there was a limit.
+                if (tenant := self._tenants.by_name.get(name)) and name in last[0].tenants:
+                    tenant.charge(requests - last[0].tenants[name][1], sent)
         self.peers[news.replica] = news, sent
         for event in news.events:
             self.apply(event, sent)
@@ -95,12 +87,8 @@ class Books:
                 fleet.scheduler.conversations[model].resume(mark, at)
             case Rested() if worker := self._worker(event.worker):
                 self._rest(event, worker, at)
-            case Stored(response, worker_id, tenant):
-                self._stored.note(response, Holder(worker_id, tenant))
-            case Drained(worker_id, draining) if worker := self._worker(worker_id):
-                worker.draining = draining
-            case Member(url, present):
-                (fleet.add if present else fleet.remove)(url)
+            case Order():
+                self._control.obey(event)
 
     def _worker(self, worker_id: str) -> Worker | None:
         return next((worker for worker in self._fleet.workers if worker.id == worker_id), None)
@@ -113,6 +101,7 @@ class Books:
         for worker in self._fleet.workers:
             if worker.target is ticket.target:
                 modelled = not (worker.follower and ticket.job.prompt.exact)
+                pooled = ticket.target.pool and ticket.job.adapter is None
                 self.unsent.append(
                     Rested(
                         ticket.job.model,
@@ -122,6 +111,7 @@ class Books:
                         conversation.shared_tokens,
                         conversation.turn_seconds,
                         array("Q", ticket.match.keys if modelled else ()).tobytes(),
+                        sketch(ticket.match.keys) if pooled else None,
                     )
                 )
 
@@ -139,3 +129,5 @@ class Books:
         if event.keys:
             cache = worker.target.cache
             cache.fulfil(cache.claim(array("Q", event.keys).tolist(), 0))
+        if event.pooled and worker.target.pool:
+            worker.target.pool.record(event.pooled, worker.target.cache.block_size, at)

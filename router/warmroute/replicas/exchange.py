@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import time
+from collections import deque
 from contextlib import suppress
 from typing import Any, Self
 
@@ -10,8 +11,9 @@ import msgspec
 from redis.asyncio import Redis
 
 from warmroute.index.urls import REDIS_ERRORS
+from warmroute.proxy.stored import Holder
 from warmroute.replicas.books import Books
-from warmroute.replicas.news import Drained, Member, decode_news
+from warmroute.replicas.news import Order, decode_news
 from warmroute.tasks import keep_running, stop
 
 log = logging.getLogger(__name__)
@@ -19,6 +21,8 @@ log = logging.getLogger(__name__)
 # The format version is part of the names. The braces keep both in one slot of a cluster.
 _STREAM = "warmroute:1:{replicas}:news"
 _ORDERS = "warmroute:1:{replicas}:orders"
+_RESPONSE = "warmroute:1:response:"
+_RESPONSE_SECONDS = 6 * 3600
 _HEARTBEAT_SECONDS = 1.0
 # News is batched for this long. A lone replica only leaves history for one that starts later.
 _BATCH_SECONDS = 0.01
@@ -26,7 +30,7 @@ _LONE_BATCH_SECONDS = 0.25
 _HISTORY = 5000
 _KEEP_SECONDS = 3600
 
-_decode_order = msgspec.msgpack.Decoder(Drained | Member).decode
+_decode_order = msgspec.msgpack.Decoder(Order).decode
 
 
 class Exchange:
@@ -38,7 +42,8 @@ class Exchange:
         # What to add to a stream id's time to get our own clock's.
         self._offset = 0.0
         self._heard_at = 0.0
-        self._orders: dict[str, Drained | Member] = {}
+        self._orders: dict[str, Order] = {}
+        self._responses: deque[tuple[str, Holder]] = deque(maxlen=_HISTORY)
         self._tasks: list[asyncio.Task[None]] = []
 
     async def __aenter__(self) -> Self:
@@ -56,24 +61,40 @@ class Exchange:
         with suppress(*REDIS_ERRORS):
             await self._send()
 
-    def order(self, order: Drained | Member) -> None:
+    def order(self, order: Order) -> None:
         """An operator's wish. It is also kept apart from the stream, whose history is short."""
-        self._orders[order.worker if isinstance(order, Drained) else order.url] = order
+        self._orders[order.url] = order
         self._books.unsent.append(order)
         self.changed.set()
 
+    def register(self, response_id: str, holder: Holder) -> None:
+        self._responses.append((response_id, holder))
+        self.changed.set()
+
+    async def holder_of(self, response_id: str) -> Holder | None:
+        with suppress(*REDIS_ERRORS, msgspec.DecodeError):
+            if packed := await self._redis.get(_RESPONSE + response_id):
+                return msgspec.msgpack.decode(packed, type=Holder)
+        return None
+
     async def _send(self) -> bytes:
-        orders = dict(self._orders)
+        orders, responses = dict(self._orders), list(self._responses)
+        self._responses.clear()
         news = self._books.news(time.monotonic())
         try:
             async with self._redis.pipeline(transaction=False) as pipeline:
                 pipeline.xadd(_STREAM, {b"": msgspec.msgpack.encode(news)}, maxlen=_HISTORY)
                 for subject, order in orders.items():
                     pipeline.hset(_ORDERS, subject, msgspec.msgpack.encode(order))
+                for made, holder in responses:
+                    pipeline.set(
+                        _RESPONSE + made, msgspec.msgpack.encode(holder), ex=_RESPONSE_SECONDS
+                    )
                 pipeline.expire(_STREAM, _KEEP_SECONDS).expire(_ORDERS, _KEEP_SECONDS)
                 entry: bytes = (await pipeline.execute())[0]
         except BaseException:
             self._books.unsent.extendleft(reversed(news.events))
+            self._responses.extendleft(reversed(responses))
             raise
         self._offset = time.monotonic() - _seconds(entry)
         self._orders = {k: order for k, order in self._orders.items() if orders.get(k) is not order}

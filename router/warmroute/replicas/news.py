@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import msgspec
 
+from warmroute.index.pool import Sketch
+
 
 class WorkerLoad(NamedTuple):
     """One replica's share of a worker's load."""
@@ -28,27 +30,20 @@ class Rested(msgspec.Struct, array_like=True, tag=1):
     turn_seconds: float
     # The prompt's packed keys, for a worker whose cache no events describe.
     keys: bytes
+    # For a worker with a pool.
+    pooled: Sketch | None
 
 
-class Stored(msgspec.Struct, array_like=True, tag=2):
-    response: str
-    worker: str
-    tenant: str
-
-
-class Drained(msgspec.Struct, array_like=True, tag=3):
-    worker: str
-    draining: bool
-
-
-class Member(msgspec.Struct, array_like=True, tag=4):
-    """A worker was added or removed through the admin API."""
+class Order(msgspec.Struct, array_like=True, tag=2):
+    """All that the operator wants of one server. It replaces the last order for that URL."""
 
     url: str
-    present: bool
+    # None leaves it to each replica's configuration.
+    present: bool | None
+    drained_ranks: list[int | None]
 
 
-Event = Woke | Rested | Stored | Drained | Member
+Event = Woke | Rested | Order
 
 
 class News(msgspec.Struct, array_like=True):

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from warmroute.index.pool import sketch
 from warmroute.scheduling.load import Write
 from warmroute.scheduling.policies import Choice
 from warmroute.scheduling.rates import decode_work, prefill_work
@@ -75,7 +76,7 @@ def _end_prefill(ticket: Ticket, computed: bool, now: float) -> None:
         return
     target.cache.fulfil(ticket.claim)
     if target.pool and ticket.job.adapter is None:
-        target.pool.record(ticket.match.keys, target.cache.block_size, now)
+        target.pool.record(sketch(ticket.match.keys), target.cache.block_size, now)
 
 
 def learn(ticket: Ticket, usage: Usage, now: float) -> None:

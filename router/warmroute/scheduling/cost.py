@@ -23,7 +23,7 @@ _LEAST_DECODE_WEIGHT = 0.03
 _EVICTION_ROUNDS = 2
 _ROOMY = 0.6
 # Reference seconds for each conversation past a worker's fair share, over its turns to come.
-_CROWD_WORK = 0.5
+_CROWD_WORK = 0.8
 # Smaller gains are within the error of the estimates, and would move conversations to and fro.
 _MOVE_SECONDS = 0.25
 

@@ -1,20 +1,20 @@
 """How long a worker takes for prefill and decode, learned from its traffic.
 
-The shape of the cost is that of a reference machine, an 8B model on one H200. What is learned
-is how many times slower or faster a worker is.
+The shape of the cost is that of a reference machine: round figures for a mid-sized model on a
+recent GPU. What is learned is how many times slower or faster a worker is.
 """
 
 import math
 from collections import deque
 
-_REQUEST_SECONDS = 0.018
-_TOKEN_SECONDS = 1.47e-5
-_ATTENTION_SECONDS = 8.6e-10
-_STEP_SECONDS = 0.0047
-HELD_TOKEN_SECONDS = 3.3e-8
+_REQUEST_SECONDS = 0.02
+_TOKEN_SECONDS = 2.5e-5
+_ATTENTION_SECONDS = 1e-9
+_STEP_SECONDS = 0.008
+HELD_TOKEN_SECONDS = 4e-8
 
 _WINDOW = 48
-_FASTEST = 0.1
+_FASTEST = 0.05
 # A worker gets figures of its own only on clear evidence, or noise would tilt the balance.
 _OWN_SAMPLES = 12
 _OWN_RATIO = 1.5

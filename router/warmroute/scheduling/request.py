@@ -69,7 +69,7 @@ class Request:
     """A submitted job. It is held for as long as it has no ticket."""
 
     job: Job
-    targets: Sequence[Target]
+    targets: tuple[Target, ...]
     conversation: Conversation
     arrived: float
     matches: Sequence[Match]

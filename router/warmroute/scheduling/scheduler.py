@@ -1,6 +1,6 @@
 """Admits and places requests. The server and the simulator both run this."""
 
-from collections import OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from collections.abc import Callable, Sequence
 from random import Random
 
@@ -25,7 +25,7 @@ POLICIES: dict[str, Callable[[], Policy]] = {
 
 # How often `admit` must be called while requests are held.
 TICK_SECONDS = 0.2
-# If this many in turn must go on waiting, so must those behind them.
+# If this many in turn must go on waiting, so must those behind them that have the same workers.
 _LOOKAHEAD = 3
 _MAX_HINTS = 100_000
 
@@ -97,7 +97,7 @@ class Scheduler:
         conversation = conversations.wake(matches[0].keys, block_size, job.opening, now)
         if conversation.marks:
             self.on_wake(job.model, conversation)
-        request = Request(job, targets, conversation, arrived or now, matches, now)
+        request = Request(job, tuple(targets), conversation, arrived or now, matches, now)
         choice = self._try_place(request, now)
         if request.ticket is None:
             queue = self._queues[job.model]
@@ -115,20 +115,23 @@ class Scheduler:
         """The held requests that have a ticket now."""
         admitted = []
         for queue in self._queues.values():
-            refusals = 0
+            # By the workers open to a request, since one may be pinned to a busy worker.
+            refusals: Counter[tuple[Target, ...]] = Counter()
             for request in queue.in_turn(overdue=now - self._patience):
+                if refusals[request.targets] == _LOOKAHEAD:
+                    continue
                 self._try_place(request, now)
                 if request.ticket:
                     queue.remove(request)
                     self.held -= 1
                     admitted.append(request)
-                elif (refusals := refusals + 1) == _LOOKAHEAD:
-                    break
+                else:
+                    refusals[request.targets] += 1
         return admitted
 
     def retarget(self, request: Request, targets: Sequence[Target], now: float) -> None:
         """Other workers are now open to a held request."""
-        request.targets = targets
+        request.targets = tuple(targets)
         request.matches, request.matched_at = self._lookup(request.job, targets, now), now
 
     def withdraw(self, request: Request) -> None:
