@@ -11,13 +11,20 @@ from typing import Any
 
 import uvloop
 
+from warmroute.telemetry.logs import JsonFormatter, TextFormatter
+
 # macOS reports no hard limit but refuses more than this.
 _FILES_IF_UNLIMITED = 10_240
 
 
 def set_up_logging(level: str, style: str = "text") -> None:
-    logging.basicConfig(format="%(asctime)s %(levelname)s %(message)s", stream=sys.stderr)
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(JsonFormatter() if style == "json" else TextFormatter())
+    logging.basicConfig(handlers=[handler], force=True)
+    logging.captureWarnings(True)
     logging.getLogger("warmroute").setLevel(level.upper())
+    # One line for each batch that a collector missed, not one for each try.
+    logging.getLogger("opentelemetry.exporter").setLevel(logging.ERROR)
 
 
 def run_until_signal(main: Coroutine[Any, Any, None]) -> None:

@@ -26,7 +26,8 @@ class Proxy:
 
     def app(self) -> web.Application:
         app = web.Application(
-            client_max_size=self._intake.max_body, middlewares=[self._front.handle]
+            client_max_size=self._intake.max_body,
+            middlewares=[*self._intake.middlewares, self._front.handle],
         )
         app.add_routes(
             [

@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 import msgspec
 from aiohttp import web
 from aiohttp.http_exceptions import HttpProcessingError
+from aiohttp.typedefs import Middleware
 from xxhash import xxh3_64_intdigest
 
 from warmroute.api import Api, Body
@@ -43,6 +44,7 @@ class Intake:
         self.max_body = settings.max_body_bytes
         self.max_messages = settings.max_messages
         self.hooks: list[Callable[[Call], None]] = []
+        self.middlewares: list[Middleware] = []
         self._trusted = settings.trust_clients
         self._worker_key = reveal(settings.worker_api_key)
         self.editor: Editor | None = None

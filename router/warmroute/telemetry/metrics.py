@@ -1,22 +1,14 @@
-"""OpenTelemetry instruments that read plain counters at scrape time, off the request path."""
+"""Metrics read from the router's own state when they are asked for, off the request path."""
 
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
-
-from opentelemetry.exporter.prometheus import PrometheusMetricReader
-from opentelemetry.metrics import CallbackOptions, Observation
-from opentelemetry.sdk.metrics import MeterProvider
-from opentelemetry.sdk.resources import Resource
-from prometheus_client import CollectorRegistry, generate_latest
 
 from warmroute.admin.state import describe_worker
 from warmroute.fleet.fleet import Fleet
 from warmroute.fleet.worker import Health
 from warmroute.insights.recorder import Recorder
 from warmroute.proxy.tally import Tally
-
-Samples = Iterable[tuple[float, dict[str, str]]]
+from warmroute.telemetry.series import Numbers, Samples
 
 # Fields of `describe_worker`, exported per worker under the same names.
 _GAUGES = {
@@ -38,82 +30,62 @@ _COUNTERS = {
 }
 
 
-class Metrics:
-    def __init__(self, fleet: Fleet, tally: Tally, recorder: Recorder | None) -> None:
-        self._fleet = fleet
-        self._tally = tally
-        self._registry = CollectorRegistry()
-        self._provider = MeterProvider(
-            [PrometheusMetricReader(registry=self._registry, scope_info_enabled=False)],
-            Resource.create({"service.name": "warmroute"}),
-            shutdown_on_exit=False,
-        )
-        self._meter = self._provider.get_meter("warmroute")
-        for name, text in (_GAUGES | _COUNTERS).items():
-            self._add(f"worker_{name}", text, self._field(name), gauge=name in _GAUGES)
-        self._add("worker_up", "Whether the worker passes its checks", self._up, gauge=True)
-        self._add("requests", "Attempts on a worker; 499 is a client that left", self._requests)
-        self._add("refused_requests", "Requests that reached no worker", self._refused)
-        self._add("retries", "Attempts after a failed one", lambda: [(tally.retries, {})])
-        self._add("held_requests", "Requests waiting in the router", self._held, gauge=True)
-        self._add("kv_events", "Event batches, and faults in the event stream", self._events)
-        self._add("tokenizations", "Where prompts' tokens came from, and checks", self._tokenized)
-        if recorder:
-            self._add_insights(recorder)
+def read_state(fleet: Fleet, tally: Tally, recorder: Recorder | None) -> list[Numbers]:
+    """Only for the event loop's thread, which is the one that changes all of this."""
+    tally.keep_only({worker.name for worker in fleet.workers})
+    return [*_workers(fleet, tally), *_traffic(fleet, tally), *_insights(recorder)]
 
-    def text(self) -> bytes:
-        return generate_latest(self._registry)
 
-    def _add(self, name: str, text: str, read: Callable[[], Samples], gauge: bool = False) -> None:
-        def observe(_: CallbackOptions) -> list[Observation]:
-            return [Observation(value, labels) for value, labels in read()]
+def _metric(name: str, text: str, samples: Samples, gauge: bool = False) -> Numbers:
+    return Numbers(f"warmroute_{name}", text, list(samples), gauge)
 
-        if gauge:
-            self._meter.create_observable_gauge(f"warmroute_{name}", [observe], description=text)
-        else:
-            self._meter.create_observable_counter(f"warmroute_{name}", [observe], description=text)
 
-    def _add_insights(self, recorder: Recorder) -> None:
-        def by(label: str, counts: Counter[Any]) -> Callable[[], Samples]:
-            return lambda: [(count, {label: str(key)}) for key, count in counts.items()]
+def _by(label: str, counts: Mapping[Any, int], **others: str) -> Samples:
+    return [(count, {label: str(key), **others}) for key, count in counts.items()]
 
-        self._add("cache_breaks", "Turns that lost their prefix", by("cause", recorder.breaks))
-        self._add("cache_lost_tokens", "Tokens that breaks lost", by("cause", recorder.lost))
-        self._add("insight_turns", "What became of turns' records", by("kind", recorder.counts))
-        self._add(
-            "stabiliser_saved_tokens",
-            "Cached tokens that the client's own request would have lost",
-            lambda: [(recorder.saved_tokens, {})],
-        )
 
-    def _field(self, name: str) -> Callable[[], Samples]:
-        return lambda: [
-            (describe_worker(worker, self._tally)[name], {"worker": worker.name})
-            for worker in self._fleet.workers
-        ]
+def _workers(fleet: Fleet, tally: Tally) -> Iterator[Numbers]:
+    states = [(describe_worker(w, tally), {"worker": w.name}) for w in fleet.workers]
+    for name, text in (_GAUGES | _COUNTERS).items():
+        samples = [(state[name], labels) for state, labels in states]
+        yield _metric(f"worker_{name}", text, samples, gauge=name in _GAUGES)
+    up = [(int(state["health"] is Health.UP), labels) for state, labels in states]
+    yield _metric("worker_up", "Whether the worker passes its checks", up, gauge=True)
+    events = [
+        sample
+        for state, labels in states
+        for sample in _by("kind", state["events"] or {}, **labels)
+    ]
+    yield _metric("kv_events", "Event batches, and faults in the event stream", events)
 
-    def _held(self) -> Samples:
-        return [(self._fleet.scheduler.held, {})]
 
-    def _up(self) -> Samples:
-        return [(int(w.health is Health.UP), {"worker": w.name}) for w in self._fleet.workers]
+def _traffic(fleet: Fleet, tally: Tally) -> Iterator[Numbers]:
+    attempts = [
+        (count, {"worker": worker, "path": path, "status": str(status)})
+        for (worker, path, status), count in tally.requests.items()
+    ]
+    yield _metric("requests", "Attempts on a worker; 499 is a client that left", attempts)
+    refused = _by("status", tally.refused)
+    yield _metric("refused_requests", "Requests that reached no worker", refused)
+    yield _metric("retries", "Attempts after a failed one", [(tally.retries, {})])
+    held = fleet.scheduler.held
+    yield _metric("held_requests", "Requests waiting in the router", [(held, {})], gauge=True)
+    tokenized = [
+        sample
+        for model, reader in fleet.readers.all().items()
+        for sample in _by("kind", reader.counts, model=model)
+    ]
+    yield _metric("tokenizations", "Where prompts' tokens came from, and checks", tokenized)
 
-    def _requests(self) -> Samples:
-        self._tally.keep_only({worker.name for worker in self._fleet.workers})
-        return [
-            (count, {"worker": worker, "path": path, "status": str(status)})
-            for (worker, path, status), count in self._tally.requests.items()
-        ]
 
-    def _refused(self) -> Samples:
-        return [(count, {"status": str(status)}) for status, count in self._tally.refused.items()]
-
-    def _events(self) -> Iterator[tuple[float, dict[str, str]]]:
-        for worker in self._fleet.workers:
-            for kind, count in worker.follower.counts.items() if worker.follower else ():
-                yield count, {"worker": worker.name, "kind": kind}
-
-    def _tokenized(self) -> Iterator[tuple[float, dict[str, str]]]:
-        for model, reader in self._fleet.readers.all().items():
-            for kind, count in reader.counts.items():
-                yield count, {"model": model, "kind": kind}
+def _insights(recorder: Recorder | None) -> Iterator[Numbers]:
+    if recorder is None:
+        return
+    yield _metric("cache_breaks", "Turns that lost their prefix", _by("cause", recorder.breaks))
+    yield _metric("cache_lost_tokens", "Tokens that breaks lost", _by("cause", recorder.lost))
+    yield _metric("insight_turns", "What became of turns' records", _by("kind", recorder.counts))
+    yield _metric(
+        "stabiliser_saved_tokens",
+        "Cached tokens that the client's own request would have lost",
+        [(recorder.saved_tokens, {})],
+    )
