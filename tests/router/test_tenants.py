@@ -143,7 +143,7 @@ async def test_tenants_share_no_cached_tokens(tokenizer):
         segments, sizes = running.workers[0].reader.encoder.segmenter.segments, []
         for value in ("one", "one", "two"):
             await running.post(chat(text(5000), "Yes", "More"), headers=key(value))
-            sizes.append(segments.size)
+            sizes.append(segments.used_bytes)
     assert 0 < sizes[0] == sizes[1] < sizes[2]
 
 
