@@ -15,8 +15,8 @@ _LOCAL = (
     *("--host=127.0.0.1", "--port=0", "--admin-host=127.0.0.1", "--admin-port=0"),
     "--log-level=info",
 )
-# A run keeps its index to itself, away from a Redis that a router in service may use.
-_NOT_INHERITED = {ENV_PREFIX + name for name in ("REDIS", "CONFIG", "ADMIN_TOKEN")}
+# Other settings are those of a router in service: its Redis, tenants, limits and collector.
+_INHERITED = ("WORKER_API_KEY", "WORKER_CA", "TOKENIZER", "MAX_HOLD", "MAX_QUEUE", "STALL_TIMEOUT")
 _SERVING = re.compile(r"serving on (\S+), admin on (\S+)")
 
 
@@ -31,7 +31,11 @@ async def own_router(
         *(sys.executable, "-m", "warmroute", "serve", *flags),
         stdin=asyncio.subprocess.DEVNULL,
         stderr=asyncio.subprocess.PIPE,
-        env={name: value for name, value in os.environ.items() if name not in _NOT_INHERITED},
+        env={
+            name: value
+            for name, value in os.environ.items()
+            if not name.startswith(ENV_PREFIX) or name.removeprefix(ENV_PREFIX) in _INHERITED
+        },
     )
     assert process.stderr
     ports: asyncio.Future[re.Match[str] | None] = asyncio.get_running_loop().create_future()

@@ -58,7 +58,7 @@ def lay_out(
     if not series:
         return None
     width, height = size[0], max(size[1], _TOP + _BOTTOM + _LINE * len(series))
-    right = width - min(20 + _CHARACTER_WIDTH * max(map(len, series)), width / 2)
+    right = width - min(34 + _CHARACTER_WIDTH * max(map(len, series)), width / 2)
     bottom, loads = height - _BOTTOM, curves.loads
     values = [y for points in series.values() for _, y in points] + ([target] if target else [])
     ticks = _log_ticks(values) if log else _ticks(max(values))
@@ -75,7 +75,7 @@ def lay_out(
     lines: list[Line] = []
     for (policy, points), end in zip(series.items(), ends, strict=True):
         marks = [Mark(x_of(x), y_of(y), f"{policy} at {x:g}: {_number(y)}") for x, y in points]
-        name = Mark(right + 8, end, policy)
+        name = Mark(right + 24, end, policy)
         if policy in others:
             at = others.index(policy)
             style = _COLOURS[at % len(_COLOURS)], _DASHES[at % len(_DASHES)]
