@@ -12,6 +12,7 @@ from warmroute.fleet.client import WorkerError
 from warmroute.fleet.facts import Metrics, Models
 from warmroute.fleet.worker import Health, Worker
 from warmroute.index.sockets import EventSource
+from warmroute.index.urls import cancelled
 from warmroute.scheduling.scheduler import Scheduler
 from warmroute.settings import Settings
 
@@ -57,7 +58,7 @@ class Monitor:
     async def _watch_health(self) -> None:
         worker = self._worker
         checks = failures = 0
-        while True:
+        while not cancelled():
             try:
                 await worker.client.check_health()
                 if worker.health is not Health.UP or checks % _CHECKS_PER_SURVEY == 0:

@@ -18,7 +18,7 @@ from redis.asyncio import Redis
 
 from warmroute.index.cache import Change, WorkerCache
 from warmroute.index.follower import Follower, Position
-from warmroute.index.urls import REDIS_ERRORS
+from warmroute.index.urls import REDIS_ERRORS, cancelled
 
 log = logging.getLogger(__name__)
 
@@ -102,7 +102,7 @@ class WorkerRecord:
         """Write changes until cancelled, then hand the lease back."""
         failing = False
         try:
-            while True:
+            while not cancelled():
                 try:
                     await self.flush()
                     failing = False

@@ -1,5 +1,6 @@
 """A Redis client for a single server, a Sentinel group or a Cluster, from its URL."""
 
+import asyncio
 from typing import Any, cast
 from urllib.parse import urlsplit
 
@@ -14,6 +15,15 @@ REDIS_ERRORS = (RedisError, RedisClusterException)
 
 _TIMEOUT_SECONDS = 2.0
 _SENTINEL_PORT = 26379
+
+
+def cancelled() -> bool:
+    """Whether the current task was told to end. A loop that calls Redis has to ask.
+
+    The client sends with `asyncio.wait_for`, which before Python 3.12 can swallow a cancellation.
+    """
+    task = asyncio.current_task()
+    return bool(task and task.cancelling())
 
 
 def client_for(url: str) -> Redis:

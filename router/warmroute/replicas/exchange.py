@@ -9,7 +9,7 @@ from typing import Any, Self
 import msgspec
 from redis.asyncio import Redis
 
-from warmroute.index.urls import REDIS_ERRORS
+from warmroute.index.urls import REDIS_ERRORS, cancelled
 from warmroute.replicas.books import Books
 from warmroute.replicas.news import Drained, Member, decode_news
 from warmroute.tasks import keep_running, stop
@@ -80,7 +80,7 @@ class Exchange:
         return entry
 
     async def _speak(self) -> None:
-        while True:
+        while not cancelled():
             self.changed.clear()
             try:
                 await self._send()
@@ -102,7 +102,7 @@ class Exchange:
 
     async def _listen(self) -> None:
         behind = self._last_id is None
-        while True:
+        while not cancelled():
             try:
                 if behind:
                     await self._catch_up()
