@@ -77,7 +77,7 @@ def parse_body(raw: bytes) -> Body:
 
 def with_fields(raw: bytes, names: frozenset[str], fields: Mapping[str, Any]) -> bytes:
     """`raw`, a JSON object with these `names`, with top-level fields set, or removed by `UNSET`."""
-    if names and names.isdisjoint(fields) and msgspec.UNSET not in fields.values():
+    if names and fields and names.isdisjoint(fields) and msgspec.UNSET not in fields.values():
         end = raw.rindex(b"}")
         return b"".join((memoryview(raw)[:end], b",", msgspec.json.encode(fields)[1:]))
     merged = {**_split_fields(raw), **fields}
