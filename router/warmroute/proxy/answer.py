@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable
+from typing import Annotated
 
 import msgspec
 
@@ -18,23 +19,25 @@ _IS_LAST = re.compile(
 # A responses stream opens before the prefill, so its first token is its first output.
 _HAS_OUTPUT = re.compile(rb"^event: ?response\.(?!created|in_progress|queued)", re.MULTILINE)
 _EVENT_END = b"\n\n"
+# Rates are learned from these, so an answer with an impossible count has no usage.
+_Count = Annotated[int, msgspec.Meta(ge=0, lt=2**32)]
 
 
 class _Details(msgspec.Struct):
-    cached_tokens: int | None = None
+    cached_tokens: _Count | None = None
 
 
 class _Usage(msgspec.Struct):
     """The usage fields of all four APIs."""
 
-    prompt_tokens: int | None = None
-    completion_tokens: int | None = None
+    prompt_tokens: _Count | None = None
+    completion_tokens: _Count | None = None
     prompt_tokens_details: _Details | None = None
-    input_tokens: int | None = None
-    output_tokens: int | None = None
+    input_tokens: _Count | None = None
+    output_tokens: _Count | None = None
     input_tokens_details: _Details | None = None
-    cache_read_input_tokens: int | None = None
-    cache_creation_input_tokens: int | None = None
+    cache_read_input_tokens: _Count | None = None
+    cache_creation_input_tokens: _Count | None = None
 
 
 class Failure(msgspec.Struct):
@@ -52,7 +55,8 @@ class _Payload(msgspec.Struct):
     error: Failure | None = None
     choices: list[msgspec.Raw] | None = None
     response: "_Payload | None" = None
-    message: "_Payload | None" = None
+    # Text in an error event of the responses API.
+    message: "_Payload | str | None" = None
 
 
 _decode = msgspec.json.Decoder(_Payload).decode
@@ -107,7 +111,7 @@ class Answer:
             return
         self.has_token = _HAS_OUTPUT.search(chunk) is not None
         if self.id is None:
-            self._read(_events(chunk)[0].partition(b"data:")[2])
+            self._read(chunk.partition(b"data:")[2].partition(_EVENT_END)[0])
 
     def _passes(self, event: bytes) -> bool:
         payload = self._read(event.partition(b"data:")[2]) if _WORTH_READING.search(event) else None
@@ -118,7 +122,8 @@ class Answer:
             payload = _decode(text)
         except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
             return None
-        payload = payload.response or payload.message or payload
+        if isinstance(inner := payload.response or payload.message, _Payload):
+            payload = inner
         if payload.id and not self.id:
             self.id = payload.id
             if self.on_id:
