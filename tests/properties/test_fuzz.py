@@ -3,10 +3,23 @@
 
 import pytest
 
+from tests.properties.fuzz import take_events
+from tests.support.events import Followed, batch, stored
 from warmroute.api import Api
+from warmroute.index.follower import Batch
 from warmroute.proxy.answer import Answer
 
 NESTED = b"\x91" * 50_000
+
+
+def test_an_event_may_mix_both_forms_of_hash():
+    take_events(batch(1, stored([3, b"digest"], range(8, 16), 2)).payload)
+
+
+def test_a_batch_that_is_nested_too_deeply_is_unreadable():
+    worker = Followed()
+    worker.follower.apply(Batch(0, b"\x93\x00\x90" + NESTED))
+    assert worker.follower.counts["unreadable"] == 1
 
 
 @pytest.mark.parametrize("count", [-1, 10**400], ids=["negative", "huge"])

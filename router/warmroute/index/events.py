@@ -29,7 +29,7 @@ class Event(msgspec.Struct, gc=False):
 
     @property
     def hashes(self) -> Sequence[int]:
-        if self.block_hashes and isinstance(self.block_hashes[0], bytes):
+        if bytes in map(type, self.block_hashes):
             return [_number(digest) for digest in self.block_hashes]
         return self.block_hashes  # type: ignore[return-value]
 

@@ -70,7 +70,7 @@ class Follower:
         try:
             for event in decode_batch(batch.payload):
                 self._apply(event)
-        except (msgspec.DecodeError, UnicodeDecodeError, OverflowError):
+        except (msgspec.DecodeError, UnicodeDecodeError, OverflowError, RecursionError):
             # It may have held a removal, so what was confirmed can no longer be vouched for.
             self.counts["unreadable"] += 1
             if self.cache.confirmed_blocks:
