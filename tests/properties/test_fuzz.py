@@ -3,9 +3,10 @@
 
 import pytest
 
-from tests.properties.fuzz import take_events
+from tests.properties.fuzz import METRICS, take_events, take_metrics
 from tests.support.events import Followed, batch, stored
 from warmroute.api import Api
+from warmroute.fleet.facts import parse_metrics
 from warmroute.index.follower import Batch
 from warmroute.proxy.answer import Answer
 
@@ -27,3 +28,14 @@ def test_an_impossible_count_is_no_usage(count):
     answer = Answer(Api.CHAT)
     answer.read_whole(b'{"usage":{"prompt_tokens":%d}}' % count)
     assert answer.usage is None
+
+
+@pytest.mark.parametrize("value", [b"NaN", b"+Inf"])
+def test_a_sample_that_is_not_finite_counts_as_absent(value):
+    text = METRICS.replace(b"1.7e9", value).replace(b"8000.0", value).replace(b" 5.0", b" " + value)
+    metrics = parse_metrics(text)
+    assert (metrics.started, metrics.progress, metrics.capacity_tokens) == (None, 0, 90 * 16)
+
+
+def test_a_label_may_be_too_long_for_a_float():
+    take_metrics(METRICS.replace(b'"64"', b'"%d"' % 10**400))

@@ -26,6 +26,7 @@ _SAMPLE = re.compile(
     rb"|kv_offload_tiering_read_(?:bytes|time)_total|warmroute_pool_\w+)(\{.*\})? (\S+)"
 )
 _LABEL = re.compile(rb'(\w+)="([^"]*)"')
+_NUMBER = re.compile(rb"\d{1,18}")
 _ENGINE = re.compile(rb'\bengine="(\d+)"')
 _PROGRESS = (b"generation_tokens_total", b"prompt_tokens_total", b"kv_cache_usage_perc")
 
@@ -58,6 +59,9 @@ def parse_metrics(text: bytes, rank: int | None = None) -> Metrics:
             ranks.add(int(engine[1]))
             if int(engine[1]) != (min(ranks) if rank is None else rank):
                 continue
+        # Prometheus allows these. As NaN differs from itself, it would look like a restart.
+        if not math.isfinite(float(value)):
+            continue
         if name.endswith(b"_info"):
             found = {label: text for label, text in _LABEL.findall(labels) if text}
             tier_types.add(found.get(b"tier", b"").partition(b":")[2])
@@ -66,7 +70,7 @@ def parse_metrics(text: bytes, rank: int | None = None) -> Metrics:
             values[name] = float(value)
         else:
             values[name] += float(value)
-    numbers = {name: int(value) for name, value in config.items() if value.isdigit()}
+    numbers = {name: int(value) for name, value in config.items() if _NUMBER.fullmatch(value)}
     block_size = numbers.get(b"block_size") or _BLOCK_SIZE
     host_tokens = numbers.get(b"cpu_kv_cache_size_tokens", 0)
     tokens_per_byte = host_tokens / (numbers.get(b"cpu_kv_cache_size_bytes") or math.inf)
