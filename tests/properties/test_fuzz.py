@@ -1,16 +1,24 @@
 """A short run of the fuzzer, and what longer ones have found."""
 
+import math
 
+import msgspec
 import pytest
 
-from tests.properties.fuzz import METRICS, take_events, take_metrics
+from tests.properties.fuzz import METRICS, fuzz, take_events, take_metrics, take_news, targets
 from tests.support.events import Followed, batch, stored
 from warmroute.api import Api
 from warmroute.fleet.facts import parse_metrics
 from warmroute.index.follower import Batch
 from warmroute.proxy.answer import Answer
+from warmroute.replicas.news import News, Rested, WorkerLoad, decode_news
 
 NESTED = b"\x91" * 50_000
+
+
+@pytest.mark.parametrize("parser", ["events", "answer", "body", "metrics", "news"])
+def test_no_mutation_raises(tokenizer, parser):
+    assert fuzz(*targets(tokenizer)[parser], seed=0, rounds=1000) == {}
 
 
 def test_an_event_may_mix_both_forms_of_hash():
@@ -39,3 +47,23 @@ def test_a_sample_that_is_not_finite_counts_as_absent(value):
 
 def test_a_label_may_be_too_long_for_a_float():
     take_metrics(METRICS.replace(b'"64"', b'"%d"' % 10**400))
+
+
+@pytest.mark.parametrize(
+    ("load", "turn_seconds", "keys"),
+    [
+        ((-1, 0, 0, 0), 0, b""),
+        ((1, 0, math.inf, 0), 0, b""),
+        ((1, 0, 0, 0), math.nan, b""),
+        ((1, 0, 0, 0), 0, b"odd"),
+    ],
+)
+def test_impossible_news_is_refused_whole(load, turn_seconds, keys):
+    rested = msgspec.to_builtins(Rested("m", "w", (5,), 9, 0, turn_seconds, b""))
+    news = News("other", {"w": WorkerLoad(*load)}, 0, {}, [[*rested[:-1], keys]])
+    with pytest.raises(msgspec.DecodeError):
+        decode_news(msgspec.msgpack.encode(news))
+
+
+def test_news_that_is_nested_too_deeply_is_passed_over():
+    take_news(b"\x96\xa1a\x80\x00\x80\x90" + NESTED)

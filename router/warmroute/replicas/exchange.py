@@ -25,6 +25,7 @@ _BATCH_SECONDS = 0.01
 _LONE_BATCH_SECONDS = 0.25
 _HISTORY = 5000
 _KEEP_SECONDS = 3600
+_UNREADABLE = (msgspec.DecodeError, RecursionError)
 
 _decode_order = msgspec.msgpack.Decoder(Drained | Member).decode
 
@@ -95,7 +96,7 @@ class Exchange:
         ours = await self._send()
         history = await self._redis.xrange(_STREAM, b"(" + (self._last_id or b"0-0"), ours)
         for order in await self._redis.hvals(_ORDERS):
-            with suppress(msgspec.DecodeError):
+            with suppress(*_UNREADABLE):
                 self._books.apply(_decode_order(order), time.monotonic())
         self._hear(history)
         self._last_id = ours
@@ -124,7 +125,7 @@ class Exchange:
         now = time.monotonic()
         for entry, fields in entries:
             self._last_id, self._heard_at = entry, now
-            with suppress(msgspec.DecodeError, KeyError):
+            with suppress(*_UNREADABLE, KeyError):
                 self._books.hear(decode_news(fields[b""]), min(_seconds(entry) + self._offset, now))
         self._books.settle(now)
 

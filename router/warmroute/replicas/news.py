@@ -1,17 +1,21 @@
 """The messages between replicas. They hold counts and hashes, never text or token ids."""
 
-from typing import NamedTuple
+from typing import Annotated, NamedTuple
 
 import msgspec
+
+# These go into the scheduler's sums, where one NaN would leave no worker to choose.
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+_Seconds = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
 
 
 class WorkerLoad(NamedTuple):
     """One replica's share of a worker's load."""
 
-    requests: int
-    tokens: int
-    prefill_seconds: float
-    link_seconds: float
+    requests: _Count
+    tokens: _Count
+    prefill_seconds: _Seconds
+    link_seconds: _Seconds
 
 
 class Woke(msgspec.Struct, array_like=True, tag=0):
@@ -23,11 +27,15 @@ class Rested(msgspec.Struct, array_like=True, tag=1):
     model: str
     worker: str
     marks: tuple[int, ...]
-    length: int
-    shared_tokens: int
-    turn_seconds: float
+    length: _Count
+    shared_tokens: _Count
+    turn_seconds: _Seconds
     # The prompt's packed keys, for a worker whose cache no events describe.
     keys: bytes
+
+    def __post_init__(self) -> None:
+        if len(self.keys) % 8:
+            raise ValueError("keys are 8 bytes each")
 
 
 class Stored(msgspec.Struct, array_like=True, tag=2):
@@ -56,7 +64,7 @@ class News(msgspec.Struct, array_like=True):
 
     replica: str
     loads: dict[str, WorkerLoad]
-    held: int
+    held: _Count
     # For each tenant: its requests in flight, and all that it has made on this replica.
     tenants: dict[str, tuple[int, int]]
     events: list[Event]
