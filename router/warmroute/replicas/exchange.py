@@ -10,7 +10,7 @@ from typing import Any, Self
 import msgspec
 from redis.asyncio import Redis
 
-from warmroute.index.urls import REDIS_ERRORS
+from warmroute.index.urls import REDIS_ERRORS, cancelled
 from warmroute.proxy.stored import Holder
 from warmroute.replicas.books import Books
 from warmroute.replicas.news import Order, decode_news
@@ -29,6 +29,7 @@ _BATCH_SECONDS = 0.01
 _LONE_BATCH_SECONDS = 0.25
 _HISTORY = 5000
 _KEEP_SECONDS = 3600
+_UNREADABLE = (msgspec.DecodeError, RecursionError)
 
 _decode_order = msgspec.msgpack.Decoder(Order).decode
 
@@ -101,7 +102,7 @@ class Exchange:
         return entry
 
     async def _speak(self) -> None:
-        while True:
+        while not cancelled():
             self.changed.clear()
             try:
                 await self._send()
@@ -116,14 +117,14 @@ class Exchange:
         ours = await self._send()
         history = await self._redis.xrange(_STREAM, b"(" + (self._last_id or b"0-0"), ours)
         for order in await self._redis.hvals(_ORDERS):
-            with suppress(msgspec.DecodeError):
+            with suppress(*_UNREADABLE):
                 self._books.apply(_decode_order(order), time.monotonic())
         self._hear(history)
         self._last_id = ours
 
     async def _listen(self) -> None:
         behind = self._last_id is None
-        while True:
+        while not cancelled():
             try:
                 if behind:
                     await self._catch_up()
@@ -145,7 +146,7 @@ class Exchange:
         now = time.monotonic()
         for entry, fields in entries:
             self._last_id, self._heard_at = entry, now
-            with suppress(msgspec.DecodeError, KeyError):
+            with suppress(*_UNREADABLE, KeyError):
                 self._books.hear(decode_news(fields[b""]), min(_seconds(entry) + self._offset, now))
         self._books.settle(now)
 
