@@ -110,6 +110,24 @@ async def test_a_marked_prefix_is_retained_in_the_store(router, servers, store):
     assert len(lasting()) > sum(lasting())
 
 
+async def test_a_second_tenant_gets_nothing_of_the_first_from_any_tier(servers):
+    body = chat(text(400, "tenants"), model=SERVED)
+    async with router_for([server.url for server in servers], api_keys=["one", "two"]) as router:
+        await until(lambda: all(w.target.pool and w.reader.encoder for w in router.workers), 90)
+
+        async def send(key, worker, path=CHAT):
+            for number, each in enumerate(router.workers):
+                each.draining = number != worker
+            return await router.post(body, path, {"x-api-key": key})
+
+        assert (await send("one", 0, "/v1/cache/warm")).json["pooled"]
+        # On worker 1 the prompt could come only from the pool, as it then does for its owner.
+        assert (await send("two", 1)).cached == 0
+        assert (await send("one", 1)).cached == 384
+        body = chat(text(400, "on the GPU"), model=SERVED)
+        assert [(await send(key, 0)).cached for key in ("one", "two", "one")] == [0, 0, 384]
+
+
 async def test_a_conversation_moved_by_drain(router, servers):
     body, expected = await second_turn(router, servers, "drain")
     await router.admin("POST", "/api/workers/worker-1/resume")
