@@ -85,11 +85,11 @@ async def subject(tokenizer: Path, *configs: WorkerConfig) -> AsyncIterator[Subj
             await response.read()
         yield Subject(http, url, process)
         process.terminate()
-        await process.wait()
+        print((await process.communicate())[0].decode()[:2000], end="")
 
 
 async def many_streams(tokenizer: Path, count: int) -> None:
-    slow = WorkerConfig(speed=0.01, max_running=count, capacity_tokens=10_000_000)
+    slow = WorkerConfig(speed=0.04, max_running=count, capacity_tokens=10_000_000)
     seen: Counter[str] = Counter()
     async with subject(tokenizer, *[slow] * 4) as router:
 
