@@ -25,7 +25,7 @@ import msgspec
 from scripts.soak import resident_mib
 from tests.support.cluster import CHAT, INSTANT, chat, sim_workers, text, until
 from tests.support.command import read_until, started
-from warmroute.process import run_until_signal
+from warmroute.process import run_until_signal, settle_heap
 from warmroute.router import run_router
 from warmroute.settings import Settings
 from warmroute_bench.worker import WorkerConfig, write_tokenizer
@@ -47,6 +47,7 @@ async def watched_router(workers: list[str]) -> None:
 
     asyncio.get_running_loop().add_signal_handler(signal.SIGUSR1, report)
     async with run_router(Settings(workers=workers, port=0, admin_port=0)) as router:
+        settle_heap()
         print(f"serving on {router.url},", flush=True)
         while True:
             before = clocks()

@@ -13,7 +13,7 @@ from typing import Annotated
 import typer
 
 from warmroute.api import Api
-from warmroute.process import run_until_signal, set_up_logging
+from warmroute.process import run_until_signal, set_up_logging, settle_heap
 from warmroute.settings import Settings, SettingsError, load_settings
 
 log = logging.getLogger(__name__)
@@ -100,6 +100,7 @@ def serve(
     async def run() -> None:
         async with run_router(settings) as router:
             asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reload, router)
+            settle_heap()
             log.info("serving on %s, admin on %s", router.url, router.admin_url)
             await asyncio.Event().wait()
 

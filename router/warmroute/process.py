@@ -1,6 +1,7 @@
 """What a long-running command needs of its process: logs, file limits, signals and the loop."""
 
 import asyncio
+import gc
 import logging
 import resource
 import signal
@@ -15,6 +16,8 @@ from warmroute.telemetry.logs import JsonFormatter, TextFormatter
 
 # macOS reports no hard limit but refuses more than this.
 _FILES_IF_UNLIMITED = 10_240
+# A parsed agent request has thousands of objects, which are gone again within the request.
+_YOUNG_OBJECTS = 5000
 
 
 def set_up_logging(level: str, style: str = "text") -> None:
@@ -25,6 +28,14 @@ def set_up_logging(level: str, style: str = "text") -> None:
     logging.getLogger("warmroute").setLevel(level.upper())
     # One line for each batch that a collector missed, not one for each try.
     logging.getLogger("opentelemetry.exporter").setLevel(logging.ERROR)
+
+
+def settle_heap() -> None:
+    """Call once started. A full collection stops every stream while it walks the heap."""
+    gc.collect()
+    # Modules and tokenizers stay for good, so they need never be walked again.
+    gc.freeze()
+    gc.set_threshold(_YOUNG_OBJECTS)
 
 
 def run_until_signal(main: Coroutine[Any, Any, None]) -> None:

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 from warmroute.api import Api
 from warmroute.proxy.answer import Answer
+from warmroute.proxy.errors import in_api_shape
 
 TEXT = b'data: {"choices":[{"delta":{"content":"\\"usage\\":{ data: [DONE]"}}],"usage":null}\n\n'
 USAGE = (
@@ -59,3 +60,8 @@ def test_an_unreadable_answer_has_no_usage(body):
     answer = Answer(Api.CHAT)
     answer.read_whole(body)
     assert answer.usage is None
+
+
+def test_a_workers_error_that_is_nested_too_deeply_still_gets_the_apis_shape():
+    body = b'{"a":' + b"[" * 100_000 + b"]" * 100_000 + b"}"
+    assert in_api_shape("/v1/messages", 500, body).startswith(b'{"type":"error"')

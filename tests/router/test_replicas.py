@@ -4,6 +4,7 @@ import asyncio
 import subprocess
 from contextlib import asynccontextmanager, contextmanager
 from dataclasses import replace
+from itertools import count
 from random import Random
 
 import aiohttp
@@ -21,6 +22,7 @@ from warmroute.settings import Settings
 from warmroute_bench.traffic import Workload, run_workload, summarize
 from warmroute_bench.worker import SimPool, WorkerConfig
 
+_fresh = count(1)
 ENDLESS = chat("Hi", max_tokens=100_000)
 
 
@@ -48,7 +50,7 @@ async def assert_load_is_shared(one, two):
     async with one.stream(ENDLESS) as response:
         busy = int(response.headers["x-warmroute-worker"][-1])
         await until(lambda: seen_load(two)[busy] == 1)
-        assert (await two.post(chat(text(2000, busy)))).worker == 1 - busy
+        assert (await two.post(chat(text(2000, next(_fresh))))).worker == 1 - busy
     await until(lambda: seen_load(two) == [0, 0])
 
 

@@ -11,7 +11,7 @@ from typing import Self
 from redis.asyncio import Redis
 
 from warmroute.fleet.fleet import Fleet
-from warmroute.index.urls import REDIS_ERRORS
+from warmroute.index.urls import REDIS_ERRORS, cancelled
 from warmroute.insights.accounting import Tariff
 from warmroute.insights.causes import Cause
 from warmroute.insights.ledger import Ledger, Note, seen_in
@@ -98,7 +98,7 @@ class Recorder:
             await asyncio.wait([done], timeout=_CATCH_UP_SECONDS)
 
     async def _run(self) -> None:
-        while True:
+        while not cancelled():
             await _wait(self._wanted, _EXPIRY_SECONDS)
             await _wait(self._urgent, _PAUSE_SECONDS)
             self._urgent.clear()

@@ -1,6 +1,9 @@
 """The main port's routes. They are the whole allow-list: nothing else reaches a worker."""
 
+import asyncio
+from collections.abc import Callable
 from functools import partial
+from typing import TypeVar, TypeVarTuple
 
 import msgspec
 from aiohttp import web
@@ -11,11 +14,19 @@ from warmroute.proxy.body import check_prompt, parse_body
 from warmroute.proxy.candidates import Candidates
 from warmroute.proxy.dispatch import Dispatcher
 from warmroute.proxy.front import Front
-from warmroute.proxy.intake import Intake
+from warmroute.proxy.intake import HUGE_BODY_BYTES, Intake
 from warmroute.proxy.warm import WARM_PATH, warm
 
 _BY_LOAD = ("/v1/embeddings", "/v1/messages/count_tokens")
 _STORED = r"/v1/responses/{id:[\w-]{1,200}}"
+
+Args = TypeVarTuple("Args")
+Result = TypeVar("Result")
+
+
+async def _step(raw: bytes, work: Callable[[*Args], Result], *args: *Args) -> Result:
+    """For a huge body, a thread lets other requests in between the step's longest calls."""
+    return await asyncio.to_thread(work, *args) if len(raw) > HUGE_BODY_BYTES else work(*args)
 
 
 class Proxy:
@@ -47,8 +58,8 @@ class Proxy:
     async def _generate(self, api: Api, request: web.Request) -> web.StreamResponse:
         intake = self._intake
         raw = await intake.read(request)
-        body = parse_body(raw)
-        check_prompt(body, api, intake.max_messages)
+        body = await _step(raw, parse_body, raw)
+        await _step(raw, check_prompt, body, api, intake.max_messages)
         call = intake.call(request, api, raw, body)
         candidates = intake.candidates(body)
         await self._dispatcher.stored.prepare(call, body, candidates)

@@ -69,7 +69,7 @@ def in_api_shape(path: str, status: int, body: bytes) -> bytes:
     anthropic = _is_anthropic(path)
     try:
         failure = msgspec.json.decode(body, type=_Failure)
-    except (msgspec.DecodeError, UnicodeDecodeError):
+    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError):
         failure = _Failure()
     if isinstance(failure.error, _Detail):
         if failure.type == "error" or not anthropic:

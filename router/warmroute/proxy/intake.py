@@ -15,6 +15,7 @@ from warmroute.fleet.fleet import Fleet
 from warmroute.fleet.worker import usable
 from warmroute.prompt.breakpoints import BadLifetime, breakpoints, may_have_marks
 from warmroute.prompt.estimate import estimate
+from warmroute.prompt.keys import root_key
 from warmroute.prompt.opening import opening
 from warmroute.prompt.prompt import Prompt
 from warmroute.prompt.reader import PromptReader
@@ -35,7 +36,7 @@ _REPLY_LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 _MIN_RETAINED_TOKENS = 1024
 _MAX_BREAKPOINTS = 4
 # From this size, a rough count first checks that the prompt is worth tokenizing.
-_HUGE_BODY_BYTES = 4 << 20
+HUGE_BODY_BYTES = 4 << 20
 _ESTIMATE_ERROR = 4
 
 # Returns the top-level fields to replace before a prompt is tokenized and sent; usually none.
@@ -120,7 +121,7 @@ class Intake:
             return None
         api, first = call.api, (usable(workers) or workers)[0]
         assert api and first.reader and first.models
-        if len(call.raw) > _HUGE_BODY_BYTES:
+        if huge := len(call.raw) > HUGE_BODY_BYTES:
             rough = await asyncio.to_thread(estimate, body)
             longest = max(worker.models.max_tokens for worker in workers if worker.models)
             if rough.token_count > _ESTIMATE_ERROR * longest:
@@ -147,11 +148,17 @@ class Intake:
             wanted.pop("continuous_usage_stats", None)
             call.hide_usage = True
         model, hint = body.get("model"), body.get("prompt_cache_key")
-        first_message = opening(api, body) ^ headers.session_hint(call.request.headers)
+        adapter = model if model in first.models.adapters else None
+        if huge:
+            # The keys are cached, so the scheduler's step on the event loop is then short.
+            root = root_key(first.models.root, adapter, salt)
+            await asyncio.to_thread(prompt.keys, root, first.target.cache.block_size)
+        first_message = await asyncio.to_thread(opening, api, body) if huge else opening(api, body)
+        first_message ^= headers.session_hint(call.request.headers)
         return Job(
             model=first.models.root,
             prompt=prompt,
-            adapter=model if model in first.models.adapters else None,
+            adapter=adapter,
             salt=salt,
             opening=first_message and first_message ^ scope,
             streamed=streamed,
