@@ -22,7 +22,7 @@ def keys(family, blocks):
 
 
 def send(router, family, blocks, now=0.0):
-    router.submit(call := Call(keys(family, blocks), blocks * 64, 0, str(family)), now)
+    router.submit(call := Call(keys(family, blocks), blocks * 64, str(family)), now)
     return call
 
 

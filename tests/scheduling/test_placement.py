@@ -193,3 +193,17 @@ def test_a_placement_hint_gathers_cold_requests():
     fleet = Fleet(4)
     tickets = [fleet.start(text(300), hint=7) for _ in range(6)]
     assert len({ticket.target for ticket in tickets}) == 1
+
+
+def test_a_worker_whose_running_requests_fill_its_memory_loses_despite_a_hit():
+    fleet, document = Fleet(capacity=100_000), text(3000)
+    fleet.turn(document, on="A")
+    for _ in range(3):
+        shared = text(30_000)
+        running = [fleet.decoding(shared + text(3000), on="A") for _ in range(2)]
+    assert fleet.start(document + text(500)).target.name == "B"
+    load = fleet.targets[0].load
+    before = load.shared_tokens
+    for ticket in running:
+        fleet.scheduler.release(ticket, True, None, fleet.now)
+    assert before - load.shared_tokens == 30_000 // 64 * 64

@@ -64,6 +64,7 @@ class Conversations:
         conversation.length = tokens
         load.requests += 1
         load.tokens += conversation.tokens
+        load.use_prefix(conversation.family, tokens - conversation.tokens, +1)
 
     def stop(self, conversation: Conversation, seconds: float) -> None:
         """Follow this with `rest` or `end`."""
@@ -71,6 +72,8 @@ class Conversations:
         conversation.turn_seconds = seconds
         conversation.home.requests -= 1
         conversation.home.tokens -= conversation.tokens
+        shared = conversation.length - conversation.tokens
+        conversation.home.use_prefix(conversation.family, shared, -1)
 
     def rest(
         self, conversation: Conversation, keys: Sequence[int], opening: int, now: float

@@ -11,14 +11,16 @@ from warmroute.scheduling.admission import USABLE_CACHE, awaits_pool, open_targe
 from warmroute.scheduling.fairness import excess_conversations
 from warmroute.scheduling.load import Load
 from warmroute.scheduling.policies import Choice
-from warmroute.scheduling.rates import HELD_TOKEN_SECONDS, prefill_work
+from warmroute.scheduling.rates import HELD_TOKEN_SECONDS, decode_work, prefill_work
+from warmroute.scheduling.target import Target
 from warmroute.scheduling.transfer import has_fast_pool
 
 # Work delays its own request and, even on an idle worker, whatever arrives next.
 _ALWAYS_DELAYED = 2
 # A load delays each request held for its worker, and the turns that would follow those.
 _HELD_WEIGHT = 10
-_LEAST_DECODE_WEIGHT = 0.03
+# What delays after the first token, and crowding, still count for among single requests.
+_LEAST_WEIGHT = 0.03
 # An evicted conversation is recomputed, and evicts another when it is.
 _EVICTION_ROUNDS = 2
 _ROOMY = 0.6
@@ -46,12 +48,13 @@ def _costs(choice: Choice) -> list[float]:
     own = choice.conversation.own(tokens)
     # An agent waits for the whole reply, so delays after the first token count in full.
     # Otherwise the first token is what is felt, and those delays only break ties.
-    after = max(habits.agentic, _LEAST_DECODE_WEIGHT)
+    after = max(habits.agentic, _LEAST_WEIGHT)
     # With a fast pool a resting conversation can go on anywhere, so it burdens no worker.
     tied = not all(map(has_fast_pool, targets))
     soon = tied * habits.back_soon
     excesses = excess_conversations(choice, tied * habits.returning)
     evictions = _evictions(choice, own, tied * after * habits.returning)
+    crowding = _CROWD_WORK * max(habits.returning, _LEAST_WEIGHT)
     link_delayed = _ALWAYS_DELAYED + _HELD_WEIGHT * choice.held / len(targets)
     home = _warm_home(choice)
 
@@ -61,15 +64,26 @@ def _costs(choice: Choice) -> list[float]:
     ):
         load, rates = target.load, target.rates
         batch = load.requests + soon * len(load.rests)
-        work = (plan.work + evicted) * (_ALWAYS_DELAYED + after * batch) + _CROWD_WORK * excess
+        work = (plan.work + evicted) * (_ALWAYS_DELAYED + after * batch) + crowding * excess
         # Every decode step reads the KV of the whole batch: ours theirs, and theirs ours.
         read = load.tokens + soon * load.resting_tokens + own * (1 + batch)
         decode = after * rates.model.output_tokens * HELD_TOKEN_SECONDS * read
         cost = load.queue.wait(now) + work * rates.prefill.scale + decode * rates.decode.scale
+        cost += _memory_wait(target, max(own, tokens - plan.reused_tokens))
         if plan.pool_tokens:
             cost += load.link.backlog(now) + plan.load_seconds * link_delayed
         costs.append(cost if home in (None, load) else cost + _MOVE_SECONDS)
     return costs
+
+
+def _memory_wait(target: Target, needed: int) -> float:
+    """If running requests fill the worker's memory, the time until enough of them have ended."""
+    load, rates = target.load, target.rates
+    running = load.tokens + load.shared_tokens + load.requests * rates.model.output_tokens
+    if (short := running + needed - USABLE_CACHE * load.capacity) <= 0 or not load.requests:
+        return 0.0
+    reply = decode_work(rates.model.output_tokens, running) * rates.decode.scale
+    return reply * min(short / running, 1)
 
 
 def _evictions(choice: Choice, own: int, returning: float) -> list[float]:

@@ -108,6 +108,9 @@ class Load:
         self.requests = 0
         self.tokens = 0
         self.others = (0, 0)
+        # The prefixes that running requests share, each counted once, and how many use each.
+        self.shared_tokens = 0
+        self._prefixes: dict[tuple[int | None, int], int] = {}
         # Conversations between turns, in the order in which the worker would evict them.
         self.rests: dict[object, Rest] = {}
         self.resting_tokens = 0
@@ -115,6 +118,12 @@ class Load:
     @property
     def resting(self) -> int:
         return len(self.rests)
+
+    def use_prefix(self, family: int | None, tokens: int, change: int) -> None:
+        before = self._prefixes.pop((family, tokens), 0)
+        if after := before + change:
+            self._prefixes[family, tokens] = after
+        self.shared_tokens += tokens * (bool(after) - bool(before))
 
     def set_others(self, requests: int, tokens: int) -> None:
         self.requests += requests - self.others[0]

@@ -25,7 +25,7 @@ def prefill_work(tokens: int, cached: int) -> float:
     return (tokens - cached) * (_TOKEN_SECONDS + _ATTENTION_SECONDS * (tokens + cached) / 2)
 
 
-def decode_work(output_tokens: int, held_tokens: float) -> float:
+def decode_work(output_tokens: float, held_tokens: float) -> float:
     return output_tokens * (_STEP_SECONDS + HELD_TOKEN_SECONDS * held_tokens)
 
 
