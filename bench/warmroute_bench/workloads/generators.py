@@ -63,7 +63,7 @@ class NoSharing(Generator, frozen=True):
         prompt = math.ceil(self.prompt_tokens * rng.uniform(0.5, 1.5))
         output = math.ceil(self.output_tokens * rng.uniform(0.5, 1.5))
         turn = Turn(_run(first_id(number), prompt), prompt, output)
-        return Conversation(str(number), (turn,), chat=False)
+        return Conversation(str(number), (turn,))
 
 
 class SharedPrefix(Generator, frozen=True):
@@ -85,7 +85,7 @@ class SharedPrefix(Generator, frozen=True):
         tokens = self.prefix_tokens + self.question_tokens
         blocks = _extend(_shared(prefix, self.prefix_tokens), first_id(scope), tokens)
         turn = Turn(blocks, tokens, self.output_tokens)
-        return Conversation(str(number), (turn,), chat=False, system_tokens=self.prefix_tokens)
+        return Conversation(str(number), (turn,), system_tokens=self.prefix_tokens)
 
 
 class Agents(Generator, frozen=True):

@@ -32,7 +32,6 @@ class Turn:
 class Conversation:
     id: str
     turns: tuple[Turn, ...]
-    chat: bool = True  # It has a first message by which a router could know it.
     final: bool = True  # False if a later arrival has the same id.
     system_tokens: int = 0  # So much of each prompt is its system message, where that is known.
 

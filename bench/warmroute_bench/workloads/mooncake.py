@@ -54,7 +54,7 @@ class Mooncake:
         blocks = split_blocks(line.hash_ids, _BLOCK_TOKENS, line.input_length) + first_id(lap)
         turn = Turn(blocks, line.input_length, max(line.output_length, 1))
         final = self._last[owner] == position
-        return Conversation(f"{lap}.{owner}", (turn,), chat=False, final=final)
+        return Conversation(f"{lap}.{owner}", (turn,), final=final)
 
 
 def _lines(files: list[File]) -> Iterator[_Line]:
