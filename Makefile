@@ -9,13 +9,14 @@ VLLM_PYTHON := $(or $(WARMROUTE_TEST_VLLM),.vllm)/venv/bin/python
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
 .DEFAULT_GOAL := help
-.PHONY: help demo test test-vllm test-pool bench-vllm bench-pool vllm vllm-pool lint clean
+.PHONY: help demo test test-vllm test-pool test-k8s bench-vllm bench-pool vllm vllm-pool lint clean
 
 help:
 	@echo 'make demo       run the router in front of simulated workers'
 	@echo 'make test       run the tests that need no model'
 	@echo 'make test-vllm  run the tests against real vLLM on the CPU'
 	@echo 'make test-pool  run the tests of the KV pool on real vLLM and Valkey'
+	@echo 'make test-k8s   run the chart and discovery against a real Kubernetes API server'
 	@echo 'make bench-pool compare reads from the KV pool with valkey-benchmark'
 	@echo 'make bench-vllm compare with round-robin on two real workers on the CPU'
 	@echo 'make vllm       only install vLLM for the CPU, into .vllm'
@@ -33,6 +34,10 @@ test-vllm: .venv/installed-dev vllm
 
 test-pool: .venv/installed-dev vllm-pool
 	WARMROUTE_TEST_REQUIRE_VLLM=1 $(BIN)/pytest -m pool $(ARGS)
+
+test-k8s: .venv/installed-dev vllm-pool
+	scripts/install_k8s_tools.sh
+	PATH="$(CURDIR)/.tools/bin:$$PATH" WARMROUTE_TEST_REQUIRE_VLLM=1 $(BIN)/pytest -m k8s $(ARGS)
 
 bench-pool: .venv/installed
 	PYTHONPATH=pool $(BIN)/python -m scripts.bench_pool $(ARGS)
