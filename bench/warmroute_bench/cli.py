@@ -9,12 +9,14 @@ from warmroute.process import run_until_signal
 from warmroute.settings import SettingsError
 from warmroute_bench import options
 from warmroute_bench.live.command import fit, live
+from warmroute_bench.overhead.command import overhead
 from warmroute_bench.sim.command import sim
 
-bench = typer.Typer(no_args_is_help=True, help="Compare routing policies.")
+bench = typer.Typer(no_args_is_help=True, help="Compare routing policies and routers.")
 bench.command()(sim)
 bench.command()(live)
 bench.command()(fit)
+bench.command()(overhead)
 
 
 def register(app: typer.Typer) -> None:

@@ -6,6 +6,7 @@ import socket
 import tempfile
 from collections import deque
 from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,16 +28,19 @@ class Endpoints:
     replay: str | None
 
     @classmethod
-    def choose(cls, config: WorkerConfig) -> "Endpoints":
-        if config.events == "connect":
-            with socket.socket() as first, socket.socket() as second:
-                first.bind(("127.0.0.1", 0))
-                second.bind(("127.0.0.1", 0))
-                live, replay = (f"tcp://127.0.0.1:{s.getsockname()[1]}" for s in (first, second))
+    def choose(cls, config: WorkerConfig, tcp: bool = False) -> "Endpoints":
+        if tcp or config.events == "connect":
+            live, replay = (f"tcp://127.0.0.1:{port}" for port in free_ports(2))
         else:
             stem = f"ipc://{tempfile.gettempdir()}/kv-{secrets.token_hex(8)}"
             live, replay = f"{stem}.live", f"{stem}.replay"
         return cls(live, replay if config.replay_batches else None)
+
+
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        probes = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [probe.getsockname()[1] for probe in probes]
 
 
 class Publisher:
