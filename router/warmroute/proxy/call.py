@@ -28,6 +28,10 @@ class Call:
     transfer: Body
     tenant: Tenant | None
     arrived: float = field(default_factory=time.monotonic)
+    # The top-level fields that may say which conversation it belongs to.
+    hints: Body = field(default_factory=dict)
+    # The id of the first response in its chain of `previous_response_id`, which may be its own.
+    chain: str = ""
     # The client's own bytes, if an editor replaced `raw`.
     unedited: bytes | None = None
     # Top-level fields that the router sets, or removes with `msgspec.UNSET`.

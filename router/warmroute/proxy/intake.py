@@ -31,6 +31,7 @@ from warmroute.settings import Settings, reveal
 
 # With these a client could reach other hosts, jump queues, or corrupt the index.
 _ENGINE_CONTROLS = ("kv_transfer_params", "ec_transfer_params", "vllm_xargs", "priority")
+_HINTS = ("metadata", "prompt_cache_key", "previous_response_id")
 _REPLY_LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 # As on the hosted APIs, a mark on a shorter prefix does nothing.
 _MIN_RETAINED_TOKENS = 1024
@@ -76,6 +77,7 @@ class Intake:
             names=frozenset(body),
             transfer=(self._trusted and body.get("kv_transfer_params")) or {},
             tenant=tenant,
+            hints={name: body[name] for name in _HINTS if name in body},
         )
         if not self._trusted:
             call.fields = {name: msgspec.UNSET for name in _ENGINE_CONTROLS if name in body}

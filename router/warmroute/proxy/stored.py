@@ -21,6 +21,7 @@ _PAUSE_SECONDS = 0.02
 class Holder(NamedTuple):
     worker_id: str
     tenant: str
+    chain: str
 
 
 class Registry(Protocol):
@@ -37,7 +38,8 @@ class StoredResponses:
         self._holders: OrderedDict[str, Holder] = OrderedDict()
 
     def store(self, response_id: str, worker: Worker, call: Call) -> None:
-        self._holders[response_id] = holder = Holder(worker.id, _tenant_of(call))
+        call.chain = call.chain or response_id
+        self._holders[response_id] = holder = Holder(worker.id, _tenant_of(call), call.chain)
         if len(self._holders) > _MAX_RESPONSES:
             self._holders.popitem(last=False)
         if self.registry:
@@ -47,8 +49,8 @@ class StoredResponses:
         """Another tenant's response is as unknown as one that was never made."""
         holder = await self._find(response_id)
         for worker in candidates.fleet:
-            if holder == (worker.id, _tenant_of(call)):
-                candidates.pinned = worker
+            if holder and holder[:2] == (worker.id, _tenant_of(call)):
+                candidates.pinned, call.chain = worker, holder.chain
                 return
         # Without tenants there is nothing to guard, and a worker may know an id that we do not.
         if call.tenant or call.api is None:
