@@ -31,7 +31,9 @@ class WorkerConfig:
     prefix_caching: bool = True
     store_responses: bool = False  # VLLM_ENABLE_RESPONSES_API_STORE
     api_key: str | None = None
+    host: str = "127.0.0.1"
     port: int = 0
+    event_ports: tuple[int, int] | None = None  # Bind live and replay on `host`, not ipc://.
 
 
 @dataclass(slots=True)

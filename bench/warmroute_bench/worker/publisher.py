@@ -31,6 +31,9 @@ class Endpoints:
     def choose(cls, config: WorkerConfig, tcp: bool = False) -> "Endpoints":
         if tcp or config.events == "connect":
             live, replay = (f"tcp://127.0.0.1:{port}" for port in free_ports(2))
+        elif config.event_ports:
+            host = f"[{config.host}]" if ":" in config.host else config.host
+            live, replay = (f"tcp://{host}:{port}" for port in config.event_ports)
         else:
             stem = f"ipc://{tempfile.gettempdir()}/kv-{secrets.token_hex(8)}"
             live, replay = f"{stem}.live", f"{stem}.replay"
@@ -54,6 +57,7 @@ class Publisher:
         self._history: deque[tuple[bytes, bytes]] = deque(maxlen=config.replay_batches)
         self._outbox: asyncio.Queue[tuple[float, bytes]] = asyncio.Queue()
         self._context = zmq.asyncio.Context()
+        self._context.setsockopt(zmq.IPV6, ":" in config.host)
         self._live = self._context.socket(zmq.PUB)
         self._live.sndhwm = HIGH_WATER_MARK
         if config.events == "connect":

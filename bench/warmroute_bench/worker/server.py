@@ -10,6 +10,7 @@ from typing import NamedTuple, Self
 
 from aiohttp import web
 from aiohttp.typedefs import Handler
+from yarl import URL
 
 from warmroute_bench.engine import Engine, SimPool
 from warmroute_bench.worker import status
@@ -24,6 +25,7 @@ RECEIVED_LIMIT = 256
 MAX_BODY_BYTES = 256 << 20
 KEEPALIVE_SECONDS = 5
 _GUARDED_PATHS = ("/v1", "/v2", "/inference", "/cohere")
+_FINISH_POLL_SECONDS = 0.05
 _DEFAULTS = WorkerConfig()
 
 
@@ -34,7 +36,7 @@ class Received(NamedTuple):
 
 
 class SimWorker:
-    """Serves on loopback, in the caller's event loop."""
+    """Serves in the caller's event loop."""
 
     def __init__(
         self, tokenizer: Path, config: WorkerConfig = _DEFAULTS, pool: SimPool | None = None
@@ -47,11 +49,12 @@ class SimWorker:
         self.engine = self._new_engine()
         self.endpoints = None if config.events == "off" else Endpoints.choose(config)
         self._port = config.port
+        self._answering = 0
         self._cleanup = AsyncExitStack()
 
     @property
     def url(self) -> str:
-        return f"http://127.0.0.1:{self._port}"
+        return str(URL.build(scheme="http", host=self.config.host, port=self._port))
 
     async def start(self) -> None:
         """Start with an empty cache. After a `stop`, the addresses are the same as before."""
@@ -78,13 +81,19 @@ class SimWorker:
             )
             await server.setup()
             stack.push_async_callback(_crash, server)
-            await web.TCPSite(server, "127.0.0.1", self._port, backlog=2048).start()
+            await web.TCPSite(server, self.config.host, self._port, backlog=2048).start()
             self._port = server.addresses[0][1]
             self._cleanup = stack.pop_all()
 
     async def stop(self) -> None:
         """End as a killed process does: connections break, and no event says so."""
         await self._cleanup.aclose()
+
+    async def finish_requests(self, seconds: float) -> None:
+        """Wait until no request is being answered, or this long."""
+        deadline = time.monotonic() + seconds
+        while self._answering and time.monotonic() < deadline:
+            await asyncio.sleep(_FINISH_POLL_SECONDS)
 
     async def restart(self) -> None:
         await self.stop()
@@ -149,12 +158,15 @@ class SimWorker:
         guarded = key and request.path.startswith(_GUARDED_PATHS)
         if guarded and request.headers.get("Authorization") != f"Bearer {key}":
             return json_response({"error": "Unauthorized"}, 401)
+        self._answering += 1
         try:
             return await handler(request)
         except Refusal as refusal:
             return json_response(refusal.body(request.path), refusal.status)
         except (web.HTTPNotFound, web.HTTPMethodNotAllowed) as error:
             return json_response({"detail": error.reason}, error.status)
+        finally:
+            self._answering -= 1
 
 
 async def _crash(server: web.AppRunner) -> None:
