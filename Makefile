@@ -9,7 +9,7 @@ VLLM_PYTHON := $(or $(WARMROUTE_TEST_VLLM),.vllm)/venv/bin/python
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
 .DEFAULT_GOAL := help
-.PHONY: help demo test test-vllm test-pool test-k8s bench-vllm bench-pool vllm vllm-pool lint clean
+.PHONY: help demo test test-vllm test-pool test-k8s bench-vllm bench-pool bench-overhead vllm vllm-pool lint clean
 
 help:
 	@echo 'make demo       run the router in front of simulated workers'
@@ -19,6 +19,7 @@ help:
 	@echo 'make test-k8s   run the chart and discovery against a real Kubernetes API server'
 	@echo 'make bench-pool compare reads from the KV pool with valkey-benchmark'
 	@echo 'make bench-vllm compare with round-robin on two real workers on the CPU'
+	@echo 'make bench-overhead  compare CPU and latency with vllm-router and smg'
 	@echo 'make vllm       only install vLLM for the CPU, into .vllm'
 	@echo 'make lint       check style and types'
 	@echo 'make clean      delete what the other targets made'
@@ -41,6 +42,11 @@ test-k8s: .venv/installed-dev vllm-pool
 
 bench-pool: .venv/installed
 	PYTHONPATH=pool $(BIN)/python -m scripts.bench_pool $(ARGS)
+
+bench-overhead: .venv/installed
+	$(BIN)/python -m scripts.peer_setup vllm-router smg
+	$(BIN)/warmroute bench overhead --vllm-router .tools/peers/vllm-router/bin/vllm-router \
+		--smg .tools/peers/smg/bin/smg $(ARGS)
 
 bench-vllm: .venv/installed vllm
 	$(BIN)/python -m scripts.bench_cpu $(ARGS)

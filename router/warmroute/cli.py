@@ -25,12 +25,16 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 def _option(name: str, metavar: str, text: str) -> typer.models.OptionInfo:
     """Flags default to None so that variables and the config file can show through."""
     default = Settings.model_fields[name].default
-    shown = False if default is None or name == "workers" else str(default)
+    shown = False if default is None or default == [] else str(default)
     option: typer.models.OptionInfo = typer.Option(metavar=metavar, help=text, show_default=shown)
     return option
 
 
 Workers = Annotated[list[str] | None, _option("workers", "URL", "A vLLM server. Repeat for each.")]
+Discover = Annotated[
+    list[str] | None,
+    _option("discover", "SOURCE", "kubernetes://NAMESPACE/SERVICE[:PORT] or dns://NAME:PORT."),
+]
 Tokenizer = Annotated[
     str | None,
     _option("tokenizer", "ID_OR_FOLDER", "Needed if the workers' model path is not readable here."),
@@ -61,6 +65,7 @@ def _root(
 def serve(
     context: typer.Context,
     worker: Workers = None,
+    discover: Discover = None,
     host: Annotated[str | None, _option("host", "ADDRESS", "Where clients connect.")] = None,
     port: Annotated[int | None, _option("port", "PORT", "The inference APIs.")] = None,
     admin_host: Annotated[
@@ -94,6 +99,7 @@ def serve(
     def reload(router: Router) -> None:
         try:
             router.control.reload(_settings(context, config))
+            log.info("reloaded the workers and tenants")
         except SettingsError as error:
             log.error("not reloaded: %s", error)
 
@@ -111,6 +117,7 @@ def serve(
 def doctor(
     context: typer.Context,
     worker: Workers = None,
+    discover: Discover = None,
     tokenizer: Tokenizer = None,
     config: Config = None,
 ) -> None:
@@ -148,7 +155,7 @@ def explain(
 
 def _settings(context: typer.Context, config: Path | None) -> Settings:
     flags = {name: value for name, value in context.params.items() if name != "config"}
-    flags["worker"] = list(flags["worker"] or ())
+    flags |= {name: list(flags[name] or ()) for name in ("worker", "discover")}
     return load_settings(flags, os.environ, config)
 
 

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import os
 import ssl
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from typing import NamedTuple, cast
 
@@ -57,6 +57,17 @@ class _Server:
     def __call__(self) -> asyncio.BaseProtocol:
         # `connections` would copy them all on every accept.
         return self._server() if len(self._server._connections) < self._most else _Refusal()
+
+
+def close_connections(app: web.Application, when: Callable[[], bool]) -> None:
+    """A client that is told to reconnect fails no request, unlike one that is cut off."""
+
+    async def tell(_: web.Request, response: web.StreamResponse) -> None:
+        if when():
+            response.force_close()
+            response.headers["Connection"] = "close"
+
+    app.on_response_prepare.append(tell)
 
 
 @asynccontextmanager

@@ -1,5 +1,6 @@
 """Puts the parts together and opens the two ports."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import dataclass
@@ -7,12 +8,13 @@ from random import Random
 
 from warmroute.admin.app import Admin
 from warmroute.control import Control
+from warmroute.discovery.scouts import Scouts
 from warmroute.fleet.client import open_session
 from warmroute.fleet.fleet import Fleet
 from warmroute.index.server import connect
 from warmroute.insights.recorder import Recorder
 from warmroute.insights.stabiliser import Stabiliser
-from warmroute.listen import Port, listen
+from warmroute.listen import Port, close_connections, listen
 from warmroute.proxy.app import Proxy
 from warmroute.proxy.dispatch import Dispatcher
 from warmroute.proxy.front import Front
@@ -44,15 +46,18 @@ async def run_router(settings: Settings) -> AsyncIterator[Router]:
     """Serves until the block ends, then lets requests finish for up to `shutdown_timeout`."""
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
-        tls = server_context(settings)
-        session = await enter(open_session(worker_context(settings)))
+        tls, trust = server_context(settings), worker_context(settings)
+        session = await enter(open_session(trust))
         redis = await enter(connect(reveal(settings.redis)))
         policy = POLICIES[settings.policy]()
         scheduler = Scheduler(policy, Random(), settings.max_hold, settings.max_queue)
         fleet = await enter(Fleet(settings, scheduler, session, redis))
         tally, tenants, intake = Tally(), Tenants(settings), Intake(fleet, settings)
         dispatcher = Dispatcher(scheduler, Gate(scheduler, fleet.workers), session, tally)
-        control = Control(settings, fleet, tenants)
+        scouts = await enter(Scouts(settings.discover, trust))
+        control = Control(settings, fleet, tenants, scouts)
+        await scouts.first_look()
+        await fleet.first_look()
         # An embedded server has no other routers.
         if settings.redis:
             exchange = await enter(Exchange(redis, Books(fleet, tenants, control)))
@@ -85,4 +90,13 @@ async def run_router(settings: Settings) -> AsyncIterator[Router]:
             settings.max_connections,
         )
         admin_url = await enter(listen(admin.app(), side))
-        yield Router(await enter(listen(proxy.app(), main)), admin_url, fleet, control)
+        app = proxy.app()
+        if settings.shutdown_delay:
+            close_connections(app, lambda: fleet.stopping)
+        url = await enter(listen(app, main))
+        try:
+            yield Router(url, admin_url, fleet, control)
+        finally:
+            # Balancers go on sending requests for a while after a router is told to stop.
+            fleet.stopping = True
+            await asyncio.sleep(settings.shutdown_delay)

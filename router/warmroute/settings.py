@@ -22,11 +22,21 @@ from pydantic import (
     model_validator,
 )
 
+from warmroute.discovery.source import parse_source
 from warmroute.index.urls import client_for
 
 log = logging.getLogger(__name__)
 
 ENV_PREFIX = "WARMROUTE_"
+_RELOADED = (
+    "workers",
+    "discover",
+    "api_keys",
+    "tenants",
+    "requests_per_minute",
+    "max_concurrent",
+    "salt_secret",
+)
 
 
 class SettingsError(Exception):
@@ -111,12 +121,17 @@ class Settings(BaseModel):
         list[Annotated[str, AfterValidator(worker_url)]],
         BeforeValidator(_listed),
         AfterValidator(_distinct),
-        Field(min_length=1),
-    ]
+    ] = []
+    discover: Annotated[
+        list[Annotated[str, AfterValidator(lambda text: parse_source(text).text)]],
+        BeforeValidator(_listed),
+        AfterValidator(_distinct),
+    ] = []
     host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
     port: Port = 8000
     admin_host: Annotated[str, Field(min_length=1)] = "127.0.0.1"
     admin_port: Port = 8001
+    processes: Annotated[Count, Field(le=64)] = 1
     redis: Annotated[Secret, AfterValidator(_redis_url)] | None = None
     tokenizer: str | None = None
     policy: Literal["warmroute", "round-robin", "least-requests"] = "warmroute"
@@ -139,6 +154,7 @@ class Settings(BaseModel):
     max_queue: Annotated[int, Number, Field(ge=0)] = 4096
     health_interval: Seconds = 1.0
     stall_timeout: Seconds = 60.0
+    shutdown_delay: Amount = 0.0
     shutdown_timeout: Seconds = 30.0
     insights: bool = True
     insights_hours: Annotated[int, Field(ge=1, le=168)] = 24
@@ -155,6 +171,8 @@ class Settings(BaseModel):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        if not (self.workers or self.discover):
+            raise ValueError("no workers: pass --worker URL for each vLLM server, or --discover")
         keys = [*self.api_keys, *(key for group in self.tenants.values() for key in group.keys)]
         if len({key.get_secret_value() for key in keys}) < len(keys):
             raise ValueError("api_keys and tenants: a key is listed twice")
@@ -190,8 +208,6 @@ def load_settings(
     for key, value in flags.items():
         if value not in (None, []):
             given[_field(key)] = value, "--" + key.replace("_", "-")
-    if "workers" not in given:
-        raise SettingsError("no workers: pass --worker URL for each vLLM server")
     try:
         return Settings(**{name: value for name, (value, _) in given.items()})
     except ValidationError as error:
@@ -205,6 +221,16 @@ def load_settings(
                 reason = f"{'.'.join(inner)}: {reason}"
             problems.append(f"{given[name][1]}: {reason}" if name else reason)
         raise SettingsError("\n".join(problems)) from None
+
+
+def reloaded(old: Settings, new: Settings) -> Settings:
+    """The old settings, with those of the new that can change while the router runs."""
+    if (old.api_keys or old.tenants) and not (new.api_keys or new.tenants):
+        raise SettingsError("with no keys left, anyone could send requests; restart for that")
+    merged = old.model_copy(update={name: getattr(new, name) for name in _RELOADED})
+    if waiting := [name for name, value in new if value != getattr(merged, name)]:
+        log.warning("these change only at a restart: %s", ", ".join(waiting))
+    return merged
 
 
 def reveal(secret: SecretStr | None) -> str | None:

@@ -11,6 +11,7 @@ from warmroute.admin import dashboard
 from warmroute.admin.guard import guard
 from warmroute.admin.insights import InsightsApi
 from warmroute.admin.state import describe_worker
+from warmroute.api import Body
 from warmroute.control import Control
 from warmroute.fleet.fleet import Fleet
 from warmroute.fleet.worker import Worker
@@ -62,8 +63,19 @@ class Admin:
         return web.Response(body=self._metrics(), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
     async def _workers(self, _: web.Request) -> web.Response:
-        workers = [describe_worker(worker, self._tally) for worker in self._fleet.workers]
-        return web.json_response({"workers": workers, "held_requests": self._fleet.scheduler.held})
+        return web.json_response(
+            {
+                "workers": [self._describe(worker) for worker in self._fleet.workers],
+                "held_requests": self._fleet.scheduler.held,
+                "discovery": self._control.scouts.describe(),
+            }
+        )
+
+    def _describe(self, worker: Worker) -> Body:
+        state = describe_worker(worker, self._tally)
+        if not self._fleet.server_of(worker).ready:
+            state["problem"] = state["problem"] or "its pod is not ready"
+        return state
 
     async def _add(self, request: web.Request) -> web.Response:
         try:
@@ -71,16 +83,17 @@ class Admin:
         except (msgspec.DecodeError, ValueError) as error:
             return web.json_response({"error": f'send {{"url": "..."}}: {error}'}, status=400)
         self._control.add(url)
-        worker = next(worker for worker in self._fleet.workers if worker.client.url == url)
+        fleet = self._fleet
+        worker = next(w for w in fleet.workers if w.client.url == url and not fleet.leaving(w))
         return web.json_response(describe_worker(worker, self._tally))
 
     async def _remove(self, request: web.Request) -> web.Response:
-        named = self._named(request)[0]
-        url = named.client.url
-        self._control.remove(url)
-        while "wait" in request.query and any(
-            w.client.url == url and w.draining for w in self._fleet.workers
-        ):
+        fleet, named = self._fleet, self._named(request)[0]
+        ranks = [w for w in fleet.workers if fleet.server_of(w) == fleet.server_of(named)]
+        # An order for its address could hit a pod that has taken its place.
+        if not all(map(fleet.leaving, ranks)):
+            self._control.remove(named.client.url)
+        while "wait" in request.query and any(map(fleet.leaving, ranks)):
             await asyncio.sleep(_DRAIN_POLL_SECONDS)
         return web.json_response(describe_worker(named, self._tally))
 
@@ -95,10 +108,8 @@ class Admin:
 
     def _named(self, request: web.Request) -> list[Worker]:
         """A server's name stands for all its data-parallel ranks."""
-        name = request.match_info["name"]
-        if workers := [
-            w for w in self._fleet.workers if name in (w.id, w.name, w.name.partition(".")[0])
-        ]:
+        fleet, name = self._fleet, request.match_info["name"]
+        if workers := [w for w in fleet.workers if name in (w.id, w.name, fleet.server_of(w).name)]:
             return workers
         problem = msgspec.json.encode({"error": f"no worker is named {name}"}).decode()
         raise web.HTTPNotFound(text=problem, content_type="application/json")

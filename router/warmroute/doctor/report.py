@@ -8,7 +8,9 @@ from contextlib import closing
 
 import msgspec
 
+from warmroute.discovery.source import parse_source
 from warmroute.doctor.checks import Examination, Finding, Verdict
+from warmroute.doctor.sources import check_source
 from warmroute.fleet.client import WorkerClient, open_session
 from warmroute.index.sockets import EventSockets
 from warmroute.settings import Settings, reveal
@@ -40,14 +42,21 @@ _POOL_ADVICE = (
 async def run_doctor(settings: Settings) -> bool:
     """Whether nothing is missing."""
     key = reveal(settings.worker_api_key)
+    trust = worker_context(settings)
+    sources = [parse_source(text) for text in settings.discover]
+    looks = await asyncio.gather(*map(check_source, sources))
+    trust.expect(zip(sources, (found for found, _ in looks), strict=True))
+    titles = {e.url: f"{e.name} ({e.url})" for found, _ in looks for e in found}
+    titles |= {url: url for url in settings.workers}
     with closing(EventSockets()) as sockets:
-        async with open_session(worker_context(settings)) as session:
+        async with open_session(trust) as session:
             exams = [
                 Examination(WorkerClient(session, url, key), sockets, settings.tokenizer)
-                for url in settings.workers
+                for url in titles
             ]
             results = await asyncio.gather(*map(_collect, exams))
-    sections = dict(zip(settings.workers, results, strict=True))
+    sections = dict(zip(settings.discover, (findings for _, findings in looks), strict=True))
+    sections |= zip(titles.values(), results, strict=True)
     if together := list(_compare(exams)):
         sections["All workers"] = together
     for title, findings in sections.items():

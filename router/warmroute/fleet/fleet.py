@@ -2,8 +2,10 @@
 
 import asyncio
 import logging
+import time
+from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
-from itertools import count
 from types import TracebackType
 from typing import Self
 
@@ -14,6 +16,7 @@ from warmroute.api import Body
 from warmroute.fleet.client import WorkerClient
 from warmroute.fleet.monitor import Engine, Monitor
 from warmroute.fleet.readers import Readers
+from warmroute.fleet.roster import Server
 from warmroute.fleet.worker import Worker, usable
 from warmroute.index.follower import Follower
 from warmroute.index.record import WorkerRecord
@@ -29,6 +32,8 @@ log = logging.getLogger(__name__)
 _SETTLE_SECONDS = 1.5
 _FIRST_LOOK_SECONDS = 4.0
 _POLL_SECONDS = 0.1
+# Time for a replacement to be scheduled and to load its model.
+_REPLACEMENT_SECONDS = 1800.0
 
 
 class Fleet:
@@ -39,24 +44,22 @@ class Fleet:
         self.workers: list[Worker] = []
         self.scheduler = scheduler
         self.readers = Readers(self.workers, settings.tokenizer)
+        # Some source of `discover` has yet to answer.
+        self.searching = False
+        self.stopping = False
         self._settings = settings
         self._session = session
         self._redis = redis
         self._sockets = EventSockets()
-        self._numbers = count()
+        self._servers: dict[Worker, Server] = {}
         self._monitors: dict[Worker, tuple[Monitor, asyncio.Task[None]]] = {}
         self._feeds: dict[Worker, tuple[Subscriber, list[asyncio.Task[None]]]] = {}
         self._leaving: dict[Worker, asyncio.Task[None]] = {}
-        self._drained: dict[str, set[int | None]] = {}
-        self._indexed = False
+        # When a discovered worker of each model last left.
+        self._departures: dict[str, float] = {}
+        self._started = False
 
     async def __aenter__(self) -> Self:
-        for url in self._settings.workers:
-            self.add(url)
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_FIRST_LOOK_SECONDS):
-                while not all(monitor.looked.is_set() for monitor, _ in self._monitors.values()):
-                    await asyncio.sleep(_POLL_SECONDS / 10)
         return self
 
     async def __aexit__(
@@ -67,49 +70,57 @@ class Fleet:
         await self.readers.close()
         self._sockets.close()
 
-    def why_unready(self) -> str | None:
-        if not self._indexed:
-            # Only at the start: a worker that joins later must not take the router out of service.
-            self._indexed = all(m.looked.is_set() for m, _ in self._monitors.values()) and all(
-                subscriber.caught_up.is_set() for subscriber, _ in self._feeds.values()
-            )
-        if not usable(self.workers):
-            return "no worker is up"
-        return None if self._indexed else "still loading the index"
+    async def first_look(self) -> None:
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_FIRST_LOOK_SECONDS):
+                while not self._looked():
+                    await asyncio.sleep(_POLL_SECONDS / 10)
 
-    def urls(self) -> set[str]:
-        return {worker.client.url for worker in self.workers if worker not in self._leaving}
+    def why_unready(self) -> str | None:
+        if self.stopping:
+            return "stopping"
+        if self.searching and not self._started:
+            return "still looking for workers"
+        # Where workers come and go, having none is no fault of this router's. But a new router
+        # that reaches none of those in rotation must not replace one that does.
+        excused = self._settings.discover and (
+            self._started or all(worker.draining for worker in self.workers)
+        )
+        if not (excused or usable(self.workers)):
+            return "no worker is up"
+        # Only at the start: a worker that joins later must not take the router out of service.
+        self._started = self._started or (
+            self._looked() and all(feed.caught_up.is_set() for feed, _ in self._feeds.values())
+        )
+        return None if self._started else "still loading the index"
+
+    def expects(self, model: str) -> bool:
+        """Whether a model that has no worker is likely between two, and so is not unknown."""
+        left = self._departures.get(model)
+        return left is not None and time.monotonic() - left < _REPLACEMENT_SECONDS
 
     def leaving(self, worker: Worker) -> bool:
         return worker in self._leaving
 
-    def add(self, url: str) -> None:
-        """Does nothing for an address that is here already, except call off its removal."""
-        if url in self.urls():
-            return
-        here = [worker for worker in self.workers if worker.client.url == url]
-        # A server that was split into ranks does not come back whole.
-        for worker in [worker for worker in here if worker.rank is not None] or here:
-            self._leaving.pop(worker).cancel()
-            worker.draining = False
-        if not here:
-            self._add(f"worker-{next(self._numbers)}", url, None)
+    def server_of(self, worker: Worker) -> Server:
+        return self._servers[worker]
 
-    def remove(self, url: str) -> None:
-        """Its requests run to their end first."""
-        for worker in self.workers:
-            if worker.client.url == url:
-                self._retire(worker)
-
-    def drained_ranks(self, url: str) -> set[int | None]:
-        return self._drained.get(url, set())
-
-    def drain(self, url: str, ranks: set[int | None]) -> None:
-        """Exactly these ranks are out of rotation, also those found later. None stands for all."""
-        self._drained[url] = ranks
-        for worker in self.workers:
-            if worker.client.url == url and worker not in self._leaving:
-                worker.draining = not ranks.isdisjoint((None, worker.rank))
+    def match(self, servers: Sequence[Server]) -> None:
+        """Makes these the fleet. The requests of any others run to their end first."""
+        present: defaultdict[tuple[str, str], list[Worker]] = defaultdict(list)
+        for worker, server in self._servers.items():
+            present[server.url, server.instance].append(worker)
+        for server in servers:
+            if here := present.pop((server.url, server.instance), None):
+                self._keep(here, server)
+            else:
+                self._add(server, None)
+        names = {server.name for server in servers}
+        for worker in [worker for gone in present.values() for worker in gone]:
+            self._retire(worker)
+            # A StatefulSet's new pod has the name of the old one, and metrics need two.
+            if (server := self._servers[worker]).name in names:
+                self._assign(worker, server._replace(name=f"{server.name}-{worker.id[:6]}"))
 
     def cards(self) -> dict[str, Body]:
         """Each served name once, with the longest context that a worker offers for it."""
@@ -121,12 +132,36 @@ class Fleet:
                 merged[card["id"]] = card
         return merged
 
-    def _add(self, name: str, url: str, rank: int | None) -> None:
-        client = WorkerClient(self._session, url, reveal(self._settings.worker_api_key), rank)
-        self.workers.append(worker := Worker(name, client, self.scheduler.add_target(name)))
-        worker.draining = not self.drained_ranks(url).isdisjoint((None, rank))
+    def _looked(self) -> bool:
+        return all(monitor.looked.is_set() for monitor, _ in self._monitors.values())
+
+    def _add(self, server: Server, rank: int | None) -> None:
+        client = WorkerClient(
+            self._session, server.url, reveal(self._settings.worker_api_key), rank
+        )
+        target = self.scheduler.add_target(server.name)
+        self.workers.append(worker := Worker(server.name, client, target, server.instance))
+        self._assign(worker, server)
         monitor = Monitor(worker, self.scheduler, self._attach, self._settings)
-        self._monitors[worker] = monitor, keep_running(monitor.run, f"watching {name}")
+        self._monitors[worker] = monitor, keep_running(monitor.run, f"watching {worker.name}")
+
+    def _keep(self, workers: list[Worker], server: Server) -> None:
+        if all(map(self.leaving, workers)):
+            # A server that was split into ranks does not come back whole.
+            for worker in [worker for worker in workers if worker.rank is not None] or workers:
+                self._leaving.pop(worker).cancel()
+        elif all(self._servers[worker] == server for worker in workers):
+            return
+        if server.ready != self._servers[workers[0]].ready:
+            log.info("%s is %s", server.name, "ready again" if server.ready else "not ready")
+        for worker in workers:
+            self._assign(worker, server)
+
+    def _assign(self, worker: Worker, server: Server) -> None:
+        self._servers[worker] = server
+        name = server.name if worker.rank is None else f"{server.name}.{worker.rank}"
+        worker.name = worker.target.name = name
+        worker.draining = worker in self._leaving or server.closes(worker.rank)
 
     def _retire(self, worker: Worker) -> None:
         async def leave() -> None:
@@ -135,7 +170,9 @@ class Fleet:
             while worker.busy:
                 await asyncio.sleep(_POLL_SECONDS)
             self.workers.remove(worker)
-            del self._leaving[worker]
+            del self._leaving[worker], self._servers[worker]
+            if worker.models and self._settings.discover:
+                self._departures |= dict.fromkeys(worker.models.cards, time.monotonic())
             await stop([self._monitors.pop(worker)[1]])
             await self._unfollow(worker)
             self.scheduler.remove_target(worker.target)
@@ -176,12 +213,12 @@ class Fleet:
 
         Returns whether that leaves this one without a part.
         """
-        url, name = worker.client.url, worker.name.partition(".")[0]
+        server = self._servers[worker]
         wanted: set[int | None] = set(ranks) if len(ranks) > 1 else {None}
-        have = {w.rank for w in self.workers if w.client.url == url and w not in self._leaving}
+        have = {w.rank for w in self.workers if self._servers[w] == server and not self.leaving(w)}
         if worker not in self._leaving:
             for rank in sorted(wanted - have, key=lambda rank: rank or 0):
-                self._add(name if rank is None else f"{name}.{rank}", url, rank)
+                self._add(server, rank)
         if worker.rank not in wanted:
             self._retire(worker)
         return worker.rank not in wanted

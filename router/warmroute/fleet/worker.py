@@ -31,12 +31,12 @@ class Health(StrEnum):
 
 
 class Worker:
-    def __init__(self, name: str, client: WorkerClient, target: Target) -> None:
+    def __init__(self, name: str, client: WorkerClient, target: Target, instance: str = "") -> None:
         self.name = name
         self.client = client
         self.rank = client.rank
-        # The same on every replica, whatever each has named the worker.
-        self.id = xxh3_64_hexdigest(f"{client.url} {client.rank}".encode())
+        # The same on every replica. `instance` tells a pod from an earlier one at its address.
+        self.id = xxh3_64_hexdigest(f"{client.url} {client.rank}{instance}".encode())
         self.target = target
         self.health = Health.DOWN
         self.problem: str | None = "not reached yet"
@@ -45,7 +45,7 @@ class Worker:
         self.reader: PromptReader | None = None
         self.follower: Follower | None = None
         self.metrics = Metrics()
-        # Out of rotation at the operator's wish. Its requests run to their end.
+        # Out of rotation: drained, leaving, or not ready. Its requests run to their end.
         self.draining = False
         # Counts chunks and answers, as evidence that the engine is running.
         self.progress = 0

@@ -51,6 +51,10 @@ class Order(msgspec.Struct, array_like=True, tag=2):
     # None leaves it to each replica's configuration.
     present: bool | None
     drained_ranks: list[int | None]
+    # The pod that it is about, if the server was discovered as one.
+    instance: str = ""
+    # Keeps a server's name the same on replicas that start later.
+    name: Annotated[str, msgspec.Meta(max_length=64)] | None = None
 
 
 Event = Woke | Rested | Order

@@ -1,0 +1,1 @@
+"""Finds workers through Kubernetes or DNS, and follows them as they come and go."""
