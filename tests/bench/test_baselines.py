@@ -5,7 +5,7 @@ import pytest
 
 from warmroute.scheduling.request import Usage
 from warmroute_bench.baselines import BASELINES
-from warmroute_bench.engine import Medium
+from warmroute_bench.engine import Medium, Removed, Stored
 from warmroute_bench.profiles import PROFILES
 from warmroute_bench.sim.routing import Call
 from warmroute_bench.sim.setup import Setup
@@ -48,10 +48,10 @@ def test_sglang_follows_what_it_sent_until_the_gap_passes_64():
 @pytest.mark.parametrize("name", ["llm-d", "dynamo", "lmetric"])
 def test_event_fed_rules_follow_stores_removals_and_the_host_tier(name):
     router = rule(name)
-    router.cache_event(0, Medium.HOST, keys(0, 100), True)
-    router.cache_event(1, Medium.GPU, keys(0, 100), True)
+    router.cache_event(0, Stored(None, 0, keys(0, 100), Medium.HOST))
+    router.cache_event(1, Stored(None, 0, keys(0, 100)))
     assert finish(router, send(router, 0, 100)).worker == 1
-    router.cache_event(1, Medium.GPU, keys(0, 100)[50:], False)
+    router.cache_event(1, Removed(keys(0, 100)[50:]))
     assert finish(router, send(router, 0, 100)).worker == 0
 
 
@@ -59,7 +59,7 @@ def test_event_fed_rules_follow_stores_removals_and_the_host_tier(name):
 def test_llm_d_leaves_a_warm_worker_that_is_18_seconds_behind(backlog_blocks, stays):
     router = rule("llm-d")
     busy = send(router, 1, backlog_blocks).worker
-    router.cache_event(busy, Medium.GPU, keys(0, 100), True)
+    router.cache_event(busy, Stored(None, 0, keys(0, 100)))
     assert (send(router, 0, 100).worker == busy) == stays
 
 

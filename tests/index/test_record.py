@@ -77,7 +77,7 @@ async def test_churn_does_not_grow_the_record(redis):
         await record.flush()
     (key,) = await redis.keys("*:blocks")
     assert sum(map(len, await redis.lrange(key, 0, -1))) < 100_000
-    assert (await restored(redis)).cache.snapshot() == worker.cache.snapshot()
+    assert list((await restored(redis)).cache.snapshot()) == list(worker.cache.snapshot())
 
 
 async def test_only_the_lease_holder_writes(redis):

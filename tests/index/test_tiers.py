@@ -4,6 +4,10 @@ from warmroute.index.pool import PoolHints, sketch
 TOKENS = range(100, 117)
 
 
+def tiers(match):
+    return match.cached_tokens, match.host_tokens, match.pool_tokens
+
+
 def on_host(hashes):
     return stored(hashes, [], block_size=0, medium="CPU")
 
@@ -11,7 +15,7 @@ def on_host(hashes):
 def test_host_memory_continues_what_the_gpu_still_holds():
     worker = Followed()
     worker.send(stored([1, 2, 3, 4], TOKENS[:16]), on_host([2, 3]), removed([4, 3, 2]))
-    assert worker.match(TOKENS)[2:] == (4, 12, 12)
+    assert tiers(worker.match(TOKENS)) == (4, 12, 12)
     worker.send(removed([3], medium="CPU"))
     assert worker.match(TOKENS).host_tokens == 8
 
@@ -19,7 +23,7 @@ def test_host_memory_continues_what_the_gpu_still_holds():
 def test_host_memory_survives_a_clear_but_not_a_restart():
     worker = Followed()
     worker.send(stored([1], TOKENS[:4]), on_host([1]), on_host([1]), {"type": "AllBlocksCleared"})
-    assert worker.match(TOKENS)[2:] == (0, 4, 4)
+    assert tiers(worker.match(TOKENS)) == (0, 4, 4)
     worker.follower.forget()
     assert len(worker.index) == 0
 

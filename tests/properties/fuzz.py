@@ -78,8 +78,8 @@ def take_events(payload):
     worker.match(range(20))
     for tier in (worker.cache, worker.host):
         # As the record does.
-        for numbers in tier.snapshot():
-            array("Q", numbers)
+        for change in tier.snapshot():
+            array("Q", [*change.hashes, *change.keys, change.parent or 0])
         tier.clear()
     assert len(worker.index) == 0
 

@@ -48,7 +48,7 @@ class Followed:
         self.follower.apply(batch(self.follower.next_sequence, *events))
 
     def match(self, tokens, adapter=None, salt=None):
-        return self.index.lookup(prompt(tokens), adapter, salt, [self], 0.0)[0]
+        return self.index.lookup(prompt(tokens), adapter, salt).matches([self], 0.0)[0]
 
     def blocks(self, tokens, **identity):
         return self.match(tokens, **identity).blocks
@@ -57,5 +57,4 @@ class Followed:
         self.cache.fulfil(self.claim(tokens))
 
     def claim(self, tokens):
-        match = self.match(tokens)
-        return self.cache.claim(match.keys, match.blocks)
+        return self.cache.claim(self.match(tokens).keys)

@@ -10,7 +10,7 @@ from xxhash import xxh3_64_intdigest
 from warmroute.scheduling.policies import lowest
 from warmroute.scheduling.request import Usage
 from warmroute_bench.baselines.blocks import Copies, depth
-from warmroute_bench.engine import Medium, SimPool
+from warmroute_bench.engine import Medium, Removed, SimPool, Stored
 from warmroute_bench.sim.routing import Call, Router
 from warmroute_bench.sim.setup import Setup
 
@@ -135,10 +135,11 @@ class EventFed(Rule):
         assert call.worker is not None
         self.views[call.worker].active.remove(call.keys)
 
-    def cache_event(self, worker: int, medium: Medium, keys: Sequence[int], stored: bool) -> None:
-        if medium is not Medium.POOL:
-            blocks = self.views[worker].gpu if medium is Medium.GPU else self.views[worker].host
-            (blocks.update if stored else blocks.remove)(keys)
+    def cache_event(self, worker: int, event: Stored | Removed) -> None:
+        if event.medium is not Medium.POOL:
+            view = self.views[worker]
+            blocks = view.gpu if event.medium is Medium.GPU else view.host
+            (blocks.update if isinstance(event, Stored) else blocks.remove)(event.keys)
 
 
 class LlmD(EventFed):

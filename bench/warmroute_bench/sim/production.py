@@ -10,7 +10,7 @@ from warmroute.scheduling.policies import Policy
 from warmroute.scheduling.request import Job, Request, Ticket, Usage
 from warmroute.scheduling.scheduler import TICK_SECONDS, Scheduler
 from warmroute.scheduling.target import Tiers
-from warmroute_bench.engine import Medium
+from warmroute_bench.engine import Medium, Removed, Stored
 from warmroute_bench.sim.routing import Call, Router
 from warmroute_bench.sim.setup import Setup
 
@@ -73,11 +73,15 @@ class Production(Router):
     def release(self, call: Call, usage: Usage, now: float) -> None:
         self.scheduler.release(self._tickets.pop(call), True, usage, now)
 
-    def cache_event(self, worker: int, medium: Medium, keys: Sequence[int], stored: bool) -> None:
-        if medium is not Medium.POOL:
+    def cache_event(self, worker: int, event: Stored | Removed) -> None:
+        if event.medium is not Medium.POOL:
             target = self.targets[worker]
-            cache = target.cache if medium is Medium.GPU else target.host
-            cache.apply(Change(keys, keys if stored else ()))
+            cache = target.cache if event.medium is Medium.GPU else target.host
+            # Keys serve as the engine's hashes too.
+            way: Sequence[int] = ()
+            if isinstance(event, Stored):
+                way = event.request.keys[: event.start + len(event.keys)]
+            cache.apply(Change(event.keys, way))
 
     def observe_loads(self, worker: int, tokens: int, seconds: float) -> None:
         self.scheduler.observe_loads(self.targets[worker], tokens, seconds)

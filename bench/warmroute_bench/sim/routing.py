@@ -1,10 +1,9 @@
 """What the simulator asks of a router, and all that it tells one."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 from warmroute.scheduling.request import Usage
-from warmroute_bench.engine import Medium
+from warmroute_bench.engine import Removed, Stored
 
 
 @dataclass(slots=True, eq=False)
@@ -48,7 +47,7 @@ class Router:
     def end_session(self, session: str) -> None:
         """Only for rules whose clients must say that they are done."""
 
-    def cache_event(self, worker: int, medium: Medium, keys: Sequence[int], stored: bool) -> None:
+    def cache_event(self, worker: int, event: Stored | Removed) -> None:
         pass
 
     def observe_loads(self, worker: int, tokens: int, seconds: float) -> None:

@@ -13,7 +13,7 @@ from warmroute.scheduling.request import Usage
 from warmroute.scheduling.scheduler import POLICIES, QueueFull
 from warmroute_bench.baselines import BASELINES
 from warmroute_bench.baselines.blocks import depth
-from warmroute_bench.engine import Cleared, Engine, Event, Request, Stored
+from warmroute_bench.engine import Cleared, Engine, Event, Request
 from warmroute_bench.results import Record
 from warmroute_bench.sim.clock import Clock
 from warmroute_bench.sim.node import Node
@@ -138,7 +138,7 @@ class Simulation:
     def _deliver(self, worker: int, events: list[Event]) -> None:
         for event in events:
             assert not isinstance(event, Cleared)
-            self.router.cache_event(worker, event.medium, event.keys, isinstance(event, Stored))
+            self.router.cache_event(worker, event)
 
     def _scrape(self) -> None:
         for worker, node in enumerate(self.nodes):

@@ -7,151 +7,245 @@ A block is in the table for one of two reasons, never both:
   ages out as in vLLM's own LRU, which is the whole model for a worker that sends no events.
 """
 
-from collections import OrderedDict, deque
-from collections.abc import Iterable, Sequence
+from array import array
+from collections import deque
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from itertools import groupby, repeat
 from typing import NamedTuple
 
-from warmroute.index.table import BlockTable
+from warmroute.index.assumed import Assumed, Use
+from warmroute.index.copies import Copies
+from warmroute.index.strand import ABSENT, CONFIRMED, HASH_BYTES, Holding, Strand
+from warmroute.index.table import BlockTable, Span
 
 
 class Change(NamedTuple):
-    """Blocks stored under these engine hashes, or removed if there are no keys."""
+    """Blocks stored under these engine hashes, or removed if there are no keys.
+
+    The keys go on from the block `parent`, or with None begin a prompt or a strand. The hashes
+    belong to the last of them: any keys before those only show the way.
+    """
 
     hashes: Sequence[int]
     keys: Sequence[int]
+    parent: int | None = None
 
 
 @dataclass(slots=True)
 class Claim:
-    """The blocks that one request was the first to bring."""
+    """The blocks that one request was the first to bring, as ranges of its keys."""
 
     keys: Sequence[int]
-    added: list[int]
+    added: list[tuple[int, int]]
     retractions: int
 
 
 class WorkerCache:
-    def __init__(self, table: BlockTable, bit: int) -> None:
-        self.bit = bit
+    def __init__(self, table: BlockTable, slot: int) -> None:
+        self.slot = slot
         self.model = ""
         self.block_size = 1
         self.capacity_tokens = 0
         # The keys of the last requests sent, where events with unknown parents are looked for.
         self.recent: deque[Sequence[int]] = deque(maxlen=8)
+        # Counts the times that a request began or ended its prefill there.
+        self.uses = 0
         self._table = table
-        self._key_of: dict[int, int] = {}
-        self._spare_copies: dict[int, int] = {}
-        # Prompts that differ only in their media have other engine hashes but equal keys.
-        self._twins: dict[int, int] = {}
-        # Oldest first; the value is `_stored` at the block's last use.
-        self._assumed: OrderedDict[int, int] = OrderedDict()
+        self._where: dict[int, Strand] = {}
+        # Those with confirmed blocks.
+        self._strands: dict[Strand, None] = {}
+        self._copies = Copies()
+        self._assumed = Assumed(table, slot)
         self._stored = 0
         self._retractions = 0
+        table.on_split[slot] = self._split
 
     @property
     def confirmed_blocks(self) -> int:
-        return len(self._key_of)
+        return len(self._where)
 
     @property
     def assumed_blocks(self) -> int:
-        return len(self._assumed)
+        return self._assumed.blocks
+
+    def holds(self, engine_hash: int) -> bool:
+        if engine_hash in self._copies.names:
+            return self._copies.count(engine_hash) > 0
+        return engine_hash in self._where
 
     def key_of(self, engine_hash: int) -> int | None:
-        return self._key_of.get(engine_hash)
+        strand, stop = self._after(engine_hash)
+        return None if strand is None else strand.keys[stop - 1]
 
-    def apply(self, change: Change) -> None:
+    def apply(self, change: Change, above: "WorkerCache | None" = None) -> None:
+        """A parent that this cache lacks is looked for in the one `above`."""
         if change.keys:
-            self._store(change.hashes, change.keys)
+            self._store(change, above)
         else:
             self._remove(change.hashes)
 
-    def snapshot(self) -> Change:
-        """One change that rebuilds the confirmed blocks, copies included."""
-        spare = [block for block, count in self._spare_copies.items() for _ in range(count)]
-        return Change(
-            [*self._key_of, *spare], [*self._key_of.values(), *map(self._key_of.__getitem__, spare)]
-        )
+    def describe(self, hashes: Sequence[int]) -> Iterator[Change]:
+        """Changes that would store these blocks, which this cache holds, in another."""
+        names = list(map(self._copies.names.get, hashes, hashes))
+        done = 0
+        for strand, group in groupby(names, self._where.__getitem__):
+            holding = strand.holdings[self.slot]
+            for start, stop in holding.ranges(list(group)):
+                yield _change(strand, holding, start, stop, hashes[done : done + stop - start])
+                done += stop - start
+
+    def snapshot(self) -> Iterator[Change]:
+        """The changes that rebuild the confirmed blocks, copies included."""
+        left = self._strands.copy()
+        for strand in self._strands:
+            line = []
+            while strand in left:
+                del left[strand]
+                line.append(strand)
+                if (parent := strand.holdings[self.slot].parent) is not None:
+                    strand = self._where.get(parent, strand)
+            for strand in reversed(line):
+                holding = strand.holdings[self.slot]
+                for start, stop in holding.runs(CONFIRMED):
+                    yield _change(strand, holding, start, stop, holding.hashes_in(start, stop))
+        added, removed = self._copies.history()
+        for block, name in added:
+            yield next(self.describe([name]))._replace(hashes=[block])
+        if removed:
+            yield Change(removed, ())
 
     def reset(self, model: str, block_size: int, capacity_tokens: int) -> None:
         self.clear()
         self.model, self.block_size, self.capacity_tokens = model, block_size, capacity_tokens
 
     def clear(self) -> None:
-        self._table.discard(self._key_of.values(), self.bit)
-        self._table.discard(self._assumed, self.bit)
-        for blocks in (self._key_of, self._spare_copies, self._twins, self._assumed):
-            blocks.clear()
+        for strand in {*self._strands, *self._assumed.strands}:
+            strand.set(self.slot, 0, len(strand.keys), ABSENT)
+            self._table.trim(strand)
+        self._where, self._strands, self._copies = {}, {}, Copies()
+        self._assumed = Assumed(self._table, self.slot)
         self._retractions += 1
 
-    def claim(self, keys: Sequence[int], held: int) -> Claim:
-        """Count a request's blocks as present. The first `held` of them are already."""
+    def claim(self, keys: Sequence[int]) -> Claim:
+        """Count a request's blocks as present."""
         self.recent.append(keys)
-        new = keys[held : self.capacity_tokens // self.block_size]
-        known = set(self._table.add(new, self.bit))
-        added = [key for key in new if key not in known] if known else list(new)
-        assumed = self._assumed
-        # A prefix's tail is evicted before its head, so the head goes in last.
-        used = list(filter(assumed.__contains__, keys)) if assumed else []
-        assumed.update(dict.fromkeys(reversed(added), self._stored))
-        for key in reversed(used):
-            assumed[key] = self._stored
-            assumed.move_to_end(key)
+        self.uses += 1
+        room = self.capacity_tokens // self.block_size
+        added, depth = [], 0
+        for strand, _, count in self._table.place(keys[:room] if len(keys) > room else keys):
+            for start, stop in self._assumed.use(
+                strand, Use(self.uses, -depth, self._stored, count)
+            ):
+                added.append((depth + start, depth + stop))
+            depth += count
         return Claim(keys, added, self._retractions)
 
     def retract(self, claim: Claim) -> None:
         """The request ended before its prompt was computed."""
-        gone = [key for key in claim.added if self._assumed.pop(key, None) is not None]
-        self._table.discard(gone, self.bit)
+        depth, (_, end) = 0, max(claim.added, default=(0, 0))
+        for strand, _, count in self._table.place(claim.keys[:end]):
+            for start, stop in claim.added:
+                if (start := max(start - depth, 0)) < (stop := min(stop - depth, count)):
+                    self._assumed.drop(strand, start, stop, stop - start)
+            self._table.trim(strand)
+            depth += count
         self._retractions += 1
 
     def fulfil(self, claim: Claim) -> None:
         """The prompt was computed, even if the request that it followed was retracted."""
         if claim.retractions != self._retractions:
-            self.claim(claim.keys, self._table.depths(claim.keys).get(self.bit, 0))
+            self.claim(claim.keys)
+        self.uses += 1
         # Not before now, or a request that the worker refuses would evict from the model.
-        self._age()
+        self._assumed.age(self.capacity_tokens // self.block_size, self._stored)
 
-    def _store(self, hashes: Iterable[int], keys: Iterable[int]) -> None:
-        key_of, assumed = self._key_of, self._assumed
-        unseen = []
-        before = len(key_of)
-        for block, key in zip(hashes, keys, strict=True):
-            if block in key_of:
-                self._spare_copies[block] = self._spare_copies.get(block, 0) + 1
-                continue
-            key_of[block] = key
-            if assumed.pop(key, None) is None:
-                unseen.append(key)
-        for key in self._table.add(unseen, self.bit):
-            self._twins[key] = self._twins.get(key, 0) + 1
-        self._stored += len(key_of) - before
-        self._age()
+    def _after(self, engine_hash: int | None) -> tuple[Strand | None, int]:
+        """The strand that holds the block, and the offset just past it."""
+        if engine_hash is None:
+            return None, 0
+        name = self._copies.names.get(engine_hash, engine_hash)
+        if (strand := self._where.get(name)) is None:
+            return None, 0
+        return strand, strand.holdings[self.slot].find(array("Q", (name,)).tobytes()) + 1
 
-    def _remove(self, hashes: Iterable[int]) -> None:
-        key_of, spare, twins = self._key_of, self._spare_copies, self._twins
-        gone = []
-        for block in hashes:
-            if block in spare:
-                _count_down(spare, block)
-            elif (key := key_of.pop(block, None)) is None:
-                continue
-            elif key in twins:
-                _count_down(twins, key)
+    def _store(self, change: Change, above: "WorkerCache | None") -> None:
+        hashes, keys, parent = change
+        after = self._after(parent)
+        if after[0] is None and above:
+            after = above._after(parent)
+        # `done` counts hashes, so it is negative among the keys that have none.
+        before, done = len(self._where), len(hashes) - len(keys)
+        for strand, start, stop in self._table.place(keys, *after):
+            first, done = done, done + stop - start
+            if done > 0:
+                self._confirm((strand, start - min(first, 0), stop), hashes[max(first, 0) : done])
+                if not start and parent is not None and self.slot in strand.holdings:
+                    strand.holdings[self.slot].parent = parent
+                parent = hashes[done - 1]
             else:
-                gone.append(key)
-        self._table.discard(gone, self.bit)
+                self._table.trim(strand)
+                parent = None
+        self._stored += len(self._where) - before
+        self._assumed.age(self.capacity_tokens // self.block_size, self._stored)
 
-    def _age(self) -> None:
-        """Drop assumed blocks once a cacheful of others has arrived since their last use."""
-        assumed = self._assumed
-        capacity = self.capacity_tokens // self.block_size
-        gone = [assumed.popitem(last=False)[0] for _ in range(len(assumed) - capacity)]
-        while assumed and next(iter(assumed.values())) <= self._stored - capacity:
-            gone.append(assumed.popitem(last=False)[0])
-        self._table.discard(gone, self.bit)
+    def _confirm(self, span: Span, hashes: Sequence[int]) -> None:
+        strand, start, stop = span
+        where, names = self._where, self._copies.names
+        holding, new = strand.holdings.get(self.slot), dict.fromkeys(hashes, strand)
+        taken = holding and holding.states.find(CONFIRMED, start, stop) >= 0
+        if (
+            not taken
+            and len(new) == len(hashes)
+            and where.keys().isdisjoint(new)
+            and (not names or names.keys().isdisjoint(new))
+        ):
+            where.update(new)
+            self._assumed.confirming(strand, start, stop)
+            packed = strand.set(self.slot, start, stop, CONFIRMED).hashes
+            if (short := start * HASH_BYTES - len(packed)) > 0:
+                packed += bytes(short)
+            packed[start * HASH_BYTES : stop * HASH_BYTES] = array("Q", hashes).tobytes()
+            self._strands[strand] = None
+            return
+        for at, block in enumerate(hashes, start):
+            if block in where or block in names:
+                self._copies.add(block, names.get(block, block))
+            elif holding and holding.states.find(CONFIRMED, at, at + 1) >= 0:
+                self._copies.add(block, holding.hash_at(at))
+            else:
+                self._confirm((strand, at, at + 1), (block,))
+        self._table.trim(strand)
+
+    def _remove(self, hashes: Sequence[int]) -> None:
+        names = self._copies.names
+        if names and not names.keys().isdisjoint(hashes):
+            hashes = self._copies.remove(hashes)
+        # Engines evict a prefix from its end, so backwards they come in the strands' order.
+        hashes, done = hashes[::-1], 0
+        for strand, group in groupby(list(map(self._where.pop, hashes, repeat(None)))):
+            first, done = done, done + len(list(group))
+            if strand is not None:
+                holding = strand.holdings[self.slot]
+                for start, stop in holding.ranges(hashes[first:done]):
+                    strand.set(self.slot, start, stop, ABSENT)
+                if CONFIRMED not in holding.states:
+                    del self._strands[strand]
+                self._table.trim(strand)
+
+    def _split(self, head: Strand, at: int, tail: Strand) -> None:
+        moved = tail.holdings[self.slot]
+        for start, stop in moved.runs(CONFIRMED):
+            self._where.update(dict.fromkeys(moved.hashes_in(start, stop), tail))
+            self._strands[tail] = None
+        if not ((kept := head.holdings.get(self.slot)) and CONFIRMED in kept.states):
+            self._strands.pop(head, None)
+        self._assumed.split(head, at, tail)
 
 
-def _count_down(counts: dict[int, int], item: int) -> None:
-    if (left := counts.pop(item) - 1) > 0:
-        counts[item] = left
+def _change(
+    strand: Strand, holding: Holding, start: int, stop: int, hashes: Sequence[int]
+) -> Change:
+    """One that goes on from the nearest confirmed block before `start`."""
+    start = holding.states.rfind(CONFIRMED, 0, start) + 1
+    return Change(hashes, strand.keys[start:stop], holding.parent_of(start))

@@ -7,6 +7,8 @@ import msgspec
 
 # Integer hashes are the digest's last 8 bytes, so both forms reduce to the same number.
 _Hash = Annotated[int, msgspec.Meta(ge=0)] | bytes
+# Python keeps an integer of up to 60 bits in two thirds of the memory.
+_HASH_MASK = 2**60 - 1
 
 # Window and state-space groups keep only some blocks, so they cannot stand for a prefix.
 _WHOLE_PREFIX_KINDS = (None, "full_attention", "mla_attention", "sink_full_attention")
@@ -16,22 +18,16 @@ class Event(msgspec.Struct, gc=False):
     """All event types share one struct, so that unknown types and keys decode harmlessly."""
 
     type: str
-    block_hashes: list[_Hash] = []
+    block_hashes: tuple[_Hash, ...] = ()
     parent_block_hash: _Hash | None = None
-    token_ids: list[int] = []
+    token_ids: tuple[int, ...] = ()
     block_size: int = 0
     # The engine's own cache is "GPU" on every backend, host memory "CPU", a pool "STORAGE".
     medium: str | None = None
     lora_name: str | None = None
-    extra_keys: list[list[Any] | None] | None = None
+    extra_keys: tuple[tuple[Any, ...] | None, ...] | None = None
     group_idx: int | None = None
     kv_cache_spec_kind: str | None = None
-
-    @property
-    def hashes(self) -> Sequence[int]:
-        if bytes in map(type, self.block_hashes):
-            return [_number(digest) for digest in self.block_hashes]
-        return self.block_hashes  # type: ignore[return-value]
 
     @property
     def parent(self) -> int | None:
@@ -68,5 +64,12 @@ def decode_batch(payload: bytes) -> list[Event]:
     return _decode(payload).events
 
 
-def _number(block_hash: int | bytes) -> int:
-    return int.from_bytes(block_hash[-8:]) if isinstance(block_hash, bytes) else block_hash
+def numbers(hashes: Sequence[int | bytes]) -> list[int]:
+    try:
+        return [number & _HASH_MASK for number in hashes]  # type: ignore[operator]
+    except TypeError:
+        return list(map(_number, hashes))
+
+
+def _number(digest: int | bytes) -> int:
+    return (int.from_bytes(digest[-8:]) if isinstance(digest, bytes) else digest) & _HASH_MASK

@@ -1,17 +1,18 @@
 """Applies one worker's event batches to its cache, in order and at most once."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import msgspec
 from xxhash import xxh3_64_intdigest
 
 from warmroute.index.cache import Change, WorkerCache
-from warmroute.index.events import Event, decode_batch
+from warmroute.index.events import Event, decode_batch, numbers
 from warmroute.prompt.keys import TOKEN_BYTES, chain_keys, pack_tokens, root_key
 
 _MAX_UNKEYED = 100_000
+_MAX_ORPHANS = 10_000
 
 
 class Batch(NamedTuple):
@@ -45,6 +46,8 @@ class Follower:
         # Host events name no salt, so a block loaded from the pool has no key until the GPU's
         # event gives it one.
         self._unkeyed: set[int] = set()
+        # The last blocks of events that had no place. What follows them has none either.
+        self._orphans: set[int] = set()
 
     @property
     def next_sequence(self) -> int:
@@ -68,61 +71,83 @@ class Follower:
         self.position = Position(batch.sequence, batch.digest)
         self.counts["batches"] += 1
         try:
-            for event in decode_batch(batch.payload):
-                self._apply(event)
+            self._apply(decode_batch(batch.payload))
         except (msgspec.DecodeError, UnicodeDecodeError, OverflowError, RecursionError):
             # It may have held a removal, so what was confirmed can no longer be vouched for.
             self.counts["unreadable"] += 1
             if self.cache.confirmed_blocks:
                 self._clear()
 
-    def _apply(self, event: Event) -> None:
-        if event.type == "AllBlocksCleared":
-            self.cache.clear()
-            self.journal = None
-        elif self.group not in (None, event.group_idx or 0):
-            return
-        elif event.medium in ("GPU", None):
-            self._apply_to_gpu(event)
-        elif event.medium == "CPU":
-            self._apply_to_host(event)
-        elif event.medium == "STORAGE" and event.type == "BlockStored":
-            self.counts["pool_stores"] += 1
-            for keys in self.awaited.values():
-                keys.difference_update(map(self.cache.key_of, event.hashes))
-
-    def _apply_to_gpu(self, event: Event) -> None:
-        hashes = event.hashes
-        if event.type == "BlockRemoved":
-            self._change(self.cache, Change(hashes, ()))
-        elif event.type == "BlockStored" and event.spells_prefix and self._adopt_layout(event):
-            packed = pack_tokens(event.token_ids)
-            if (parent := self._parent_key(event, packed)) is None:
-                self.counts["orphans"] += 1
-                return
-            self._change(self.cache, Change(hashes, chain_keys(parent, packed, event.block_size)))
-            if keyed := self._unkeyed and self._unkeyed.intersection(hashes):
-                self._unkeyed -= keyed
-                self._store_on_host(keyed)
-
-    def _apply_to_host(self, event: Event) -> None:
-        if event.type == "BlockStored":
-            self._store_on_host(event.hashes)
-        elif event.type == "BlockRemoved":
-            self._unkeyed.difference_update(event.hashes)
-            self._change(self.host, Change(event.hashes, ()))
-
-    def _store_on_host(self, hashes: Iterable[int]) -> None:
-        keys = {}
-        for block in hashes:
-            if self.host.key_of(block) is not None:
+    def _apply(self, events: list[Event]) -> None:
+        # Removals and host stores come one block to an event, and are applied many at a time.
+        kind: str = ""
+        medium: str | None = None
+        hashes: list[int | bytes] = []
+        for event in events:
+            if self.group not in (None, event.group_idx or 0) and event.type != "AllBlocksCleared":
                 continue
-            if (key := self.cache.key_of(block)) is not None:
-                keys[block] = key
+            if event.type != kind or event.medium != medium:
+                if hashes:
+                    self._apply_by_hash(kind, medium, numbers(hashes))
+                kind, medium, hashes = event.type, event.medium, []
+            if kind == "AllBlocksCleared":
+                self.cache.clear()
+                self.journal = None
+            elif kind == "BlockStored" and medium in ("GPU", None):
+                self._store(event)
+            else:
+                hashes += event.block_hashes
+        if hashes:
+            self._apply_by_hash(kind, medium, numbers(hashes))
+
+    def _apply_by_hash(self, kind: str, medium: str | None, hashes: list[int]) -> None:
+        match kind, medium:
+            case "BlockRemoved", "GPU" | None:
+                self._change(self.cache, Change(hashes, ()))
+            case "BlockRemoved", "CPU":
+                self._unkeyed.difference_update(hashes)
+                self._change(self.host, Change(hashes, ()))
+            case "BlockStored", "CPU":
+                self._store_on_host(hashes)
+            case "BlockStored", "STORAGE":
+                self.counts["pool_stores"] += len(hashes)
+                for keys in self.awaited.values():
+                    keys.difference_update(map(self.cache.key_of, hashes))
+
+    def _store(self, event: Event) -> None:
+        if not (event.spells_prefix and self._adopt_layout(event)):
+            return
+        hashes, packed = numbers(event.block_hashes), pack_tokens(event.token_ids)
+        if (parent := event.parent) is None:
+            key: int | None = root_key(self.cache.model, event.lora_name, event.salt)
+        else:
+            key = self.cache.key_of(parent)
+        if key is not None:
+            change = Change(hashes, chain_keys(key, packed, event.block_size), parent)
+        elif parent not in self._orphans and (way := self._way_to(packed, event.block_size)):
+            change = Change(hashes, [*way, *chain_keys(way[-1], packed, event.block_size)])
+        else:
+            self.counts["orphans"] += 1
+            if len(self._orphans) >= _MAX_ORPHANS:
+                self._orphans.clear()
+            self._orphans.add(hashes[-1])
+            return
+        self._change(self.cache, change)
+        if self._unkeyed and not self._unkeyed.isdisjoint(hashes):
+            self._store_on_host([block for block in hashes if block in self._unkeyed])
+
+    def _store_on_host(self, hashes: list[int]) -> None:
+        keyed = []
+        for block in dict.fromkeys(hashes):
+            if self.host.holds(block):
+                continue
+            if self.cache.holds(block):
+                keyed.append(block)
             elif len(self._unkeyed) < _MAX_UNKEYED:
                 self._unkeyed.add(block)
-        if keys:
-            self._change(self.host, Change(list(keys), list(keys.values())))
+        self._unkeyed.difference_update(keyed)
+        for change in list(self.cache.describe(keyed)):
+            self._change(self.host, change)
 
     def _adopt_layout(self, event: Event) -> bool:
         """Events settle the block size. Later, smaller blocks are a hybrid's partial ones."""
@@ -135,22 +160,20 @@ class Follower:
         self.group = event.group_idx or 0
         return True
 
-    def _parent_key(self, event: Event, packed: bytes) -> int | None:
-        if (parent := event.parent) is None:
-            return root_key(self.cache.model, event.lora_name, event.salt)
-        if (key := self.cache.key_of(parent)) is not None:
-            return key
-        # The parent was stored before we listened, and a hit is never announced again. A busy
-        # system prompt would hide all that follows it, so find the block in a recent request.
-        block = packed[: event.block_size * TOKEN_BYTES]
+    def _way_to(self, packed: bytes, block_size: int) -> Sequence[int]:
+        """The keys before the first of these blocks, whose parent was stored before we listened.
+
+        A hit is never announced again, so a busy system prompt would hide all that follows it.
+        """
+        block = packed[: block_size * TOKEN_BYTES]
         for keys in reversed(self.cache.recent):
             for at in range(len(keys) - 1, 0, -1):
                 if xxh3_64_intdigest(block, keys[at - 1]) == keys[at]:
-                    return keys[at - 1]
-        return None
+                    return keys[:at]
+        return ()
 
     def _change(self, tier: WorkerCache, change: Change) -> None:
-        tier.apply(change)
+        tier.apply(change, self.cache)
         if self.journal is not None:
             self.journal.append((tier, change))
 
@@ -158,4 +181,5 @@ class Follower:
         self.cache.clear()
         self.host.clear()
         self._unkeyed.clear()
+        self._orphans.clear()
         self.journal = None

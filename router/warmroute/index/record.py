@@ -11,6 +11,7 @@ import secrets
 from array import array
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import chain
 from typing import cast
 
 import msgspec
@@ -23,8 +24,10 @@ from warmroute.index.urls import REDIS_ERRORS, cancelled
 log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
-_FLUSH_SECONDS = 0.25
-_LEASE_SECONDS = 5
+# A worker can replay over a minute of events, which covers both a write and a lease that is lost.
+_FLUSH_SECONDS = 1.0
+_LEASE_SECONDS = 30
+_CHANGES_PER_PAUSE = 200
 # Lets the lists of workers that are gone for good expire.
 _KEEP_SECONDS = 24 * 3600
 _MIN_CHANGE_BYTES = 64 * 1024
@@ -53,11 +56,15 @@ class _Entry(msgspec.Struct, array_like=True):
     block_size: int
     group: int | None
     position: Position | None
-    # Whether it is in host memory, the engine's hashes, and our keys (none for a removal).
-    changes: list[tuple[bool, bytes, bytes]]
+    # Whether it is in host memory, and the fields of a `Change`.
+    changes: list[tuple[bool, bytes, bytes, int | None]]
 
 
 _decode = msgspec.msgpack.Decoder(_Entry).decode
+
+
+def _pack(numbers: Iterable[int]) -> bytes:
+    return array("Q", numbers).tobytes()
 
 
 class WorkerRecord:
@@ -93,10 +100,12 @@ class WorkerRecord:
         cache.clear()
         cache.block_size = last.block_size
         follower.group, follower.position = last.group, last.position
-        for entry in entries:
-            for on_host, hashes, keys in entry.changes:
-                tier = follower.host if on_host else cache
-                tier.apply(Change(array("Q", hashes), array("Q", keys)))
+        changes = chain.from_iterable(entry.changes for entry in entries)
+        for number, (on_host, hashes, keys, parent) in enumerate(changes, 1):
+            tier = follower.host if on_host else cache
+            tier.apply(Change(array("Q", hashes).tolist(), array("Q", keys), parent), cache)
+            if not number % _CHANGES_PER_PAUSE:
+                await asyncio.sleep(0)
 
     async def keep(self) -> None:
         """Write changes until cancelled, then hand the lease back."""
@@ -134,7 +143,7 @@ class WorkerRecord:
                 return
         if follower.journal is None or self._room <= 0:
             tiers = follower.cache, follower.host
-            length, entry = 0, self._entry([(tier, tier.snapshot()) for tier in tiers])
+            length, entry = 0, self._entry((tier, c) for tier in tiers for c in tier.snapshot())
             self._room = max(len(entry), _MIN_CHANGE_BYTES)
         else:
             entry = b"" if unchanged else self._entry(follower.journal)
@@ -150,8 +159,8 @@ class WorkerRecord:
     def _entry(self, changes: Iterable[tuple[WorkerCache, Change]]) -> bytes:
         follower, cache = self._follower, self._follower.cache
         packed = [
-            (tier is follower.host, array("Q", hashes).tobytes(), array("Q", keys).tobytes())
-            for tier, (hashes, keys) in changes
+            (tier is follower.host, _pack(hashes), _pack(keys), parent)
+            for tier, (hashes, keys, parent) in changes
         ]
         return msgspec.msgpack.encode(
             _Entry(

@@ -47,6 +47,8 @@ async def embedded_server() -> AsyncIterator[str]:
         "unixsocketperm": "700",
         "dir": folder,
         "save": "",
+        # Housekeeping, which at the usual ten times a second is most of its work.
+        "hz": "1",
         "maxmemory": "1gb",
         "maxmemory-policy": "allkeys-lru",
     }

@@ -2,7 +2,8 @@
 
 import asyncio
 import socket
-from collections.abc import AsyncIterator
+import time
+from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
 from urllib.parse import urlsplit
@@ -14,8 +15,10 @@ from warmroute.index.follower import Batch
 
 _END_OF_REPLAY = b"\xff" * 8
 _REPLAY_SILENCE_MS = 2000
-# A full queue drops batches, which the next one reveals as a gap to replay.
-_QUEUE_BATCHES = 10_000
+# How long a flood of batches may keep requests waiting.
+_TURN_SECONDS = 0.002
+# Two for each worker. ZMQ's own limit is 1,023.
+_MAX_SOCKETS = 16_384
 _ANY_HOST = ("*", "0.0.0.0", "::")
 
 
@@ -36,49 +39,80 @@ class EventSource:
 
 
 class _Inlet:
-    """One SUB socket. Workers that connect to the same address are told apart by topic."""
+    """One SUB socket. Workers that connect to the same address are told apart by topic.
 
-    def __init__(self, sub: zmq.asyncio.Socket) -> None:
-        self.sub = sub
-        self.queues: dict[asyncio.Queue[Batch], bytes] = {}
-        self.task = asyncio.create_task(self._deliver())
+    It is read straight from the loop: a task and a future for each batch cost more than the batch.
+    """
 
-    async def _deliver(self) -> None:
-        while True:
-            frames = await self.sub.recv_multipart()
-            if len(frames) == 3 and len(frames[1]) == 8:
-                for queue, topic in self.queues.items():
-                    if topic == frames[0] and not queue.full():
-                        queue.put_nowait(Batch(int.from_bytes(frames[1]), frames[2]))
-            # A waiting message is returned without a pause, so a flood would starve requests.
-            await asyncio.sleep(0)
+    def __init__(self, sub: "zmq.Socket[bytes]") -> None:
+        self.topics: dict[Callable[[Batch], None], bytes] = {}
+        self._sub = sub
+        self._loop = asyncio.get_running_loop()
+        self._loop.add_reader(sub.fileno(), self._read)
+        self._next: asyncio.Handle | None = self._loop.call_soon(self._resume)
+
+    def close(self) -> None:
+        if self._next:
+            self._next.cancel()
+        if not self._sub.closed:
+            self._loop.remove_reader(self._sub.fileno())
+            self._sub.close()
+
+    def _resume(self) -> None:
+        self._next = None
+        self._read()
+
+    def _read(self) -> None:
+        sub, deadline, waiting = self._sub, time.monotonic() + _TURN_SECONDS, True
+        try:
+            while (waiting := bool(sub.get(zmq.EVENTS))) and time.monotonic() < deadline:
+                frames = [frame := sub.recv(copy=False)]
+                while frame.more:
+                    frames.append(frame := sub.recv(copy=False))
+                if len(frames) == 3 and len(frames[1]) == 8:
+                    batch = Batch(int.from_bytes(frames[1].bytes), frame.bytes)
+                    for deliver, topic in self.topics.items():
+                        if topic == frames[0].bytes:
+                            deliver(batch)
+        finally:
+            # ZMQ signals only a socket that was read to its end.
+            if waiting and not self._next:
+                self._next = self._loop.call_soon(self._resume)
 
 
 class EventSockets:
     def __init__(self) -> None:
         self._context = zmq.asyncio.Context()
+        self._context.set(zmq.MAX_SOCKETS, _MAX_SOCKETS)
         self._context.setsockopt(zmq.LINGER, 0)
         self._inlets: dict[str, _Inlet] = {}
 
     def close(self) -> None:
+        for inlet in self._inlets.values():
+            inlet.close()
         self._context.destroy()
 
     @asynccontextmanager
-    async def subscribe(self, source: EventSource) -> AsyncIterator[asyncio.Queue[Batch]]:
+    async def listen(
+        self, source: EventSource, deliver: Callable[[Batch], None]
+    ) -> AsyncIterator[None]:
         address = await _resolve(source.endpoint, source.host)
         if address not in self._inlets:
             self._inlets[address] = _Inlet(self._open(address, may_bind=source.names_host))
         inlet = self._inlets[address]
-        queue: asyncio.Queue[Batch] = asyncio.Queue(_QUEUE_BATCHES)
-        inlet.queues[queue] = source.topic.encode()
+        inlet.topics[deliver] = source.topic.encode()
         try:
-            yield queue
+            yield
         finally:
-            del inlet.queues[queue]
-            if not inlet.queues:
-                del self._inlets[address]
-                inlet.task.cancel()
-                inlet.sub.close()
+            del inlet.topics[deliver]
+            if not inlet.topics:
+                self._inlets.pop(address).close()
+
+    @asynccontextmanager
+    async def subscribe(self, source: EventSource) -> AsyncIterator[asyncio.Queue[Batch]]:
+        queue: asyncio.Queue[Batch] = asyncio.Queue()
+        async with self.listen(source, queue.put_nowait):
+            yield queue
 
     async def replay(self, source: EventSource, start: int) -> list[Batch] | None:
         """The batches from `start` that the worker still has, or None if it cannot be asked."""
@@ -86,7 +120,8 @@ class EventSockets:
             return None
         address = await _resolve(source.replay_endpoint, source.host)
         # A socket per replay, so that a late answer cannot be taken for the next one's.
-        with self._socket(zmq.DEALER, address) as dealer:
+        with self._context.socket(zmq.DEALER) as dealer:
+            dealer.setsockopt(zmq.IPV6, _is_ipv6(address))
             dealer.setsockopt(zmq.RCVHWM, 0)
             dealer.connect(address)
             await dealer.send_multipart([b"", start.to_bytes(8)])
@@ -99,13 +134,10 @@ class EventSockets:
                 await asyncio.sleep(0)
             return batches or None
 
-    def _socket(self, kind: int, address: str) -> zmq.asyncio.Socket:
-        opened = self._context.socket(kind)
-        opened.setsockopt(zmq.IPV6, address.startswith("tcp://["))
-        return opened
-
-    def _open(self, address: str, may_bind: bool) -> zmq.asyncio.Socket:
-        sub = self._socket(zmq.SUB, address)
+    def _open(self, address: str, may_bind: bool) -> "zmq.Socket[bytes]":
+        sub: zmq.Socket[bytes] = zmq.Socket(self._context, zmq.SUB)
+        sub.setsockopt(zmq.LINGER, 0)
+        sub.setsockopt(zmq.IPV6, _is_ipv6(address))
         sub.subscribe(b"")
         # Without these, a node that vanishes leaves a dead connection open for good.
         sub.setsockopt(zmq.TCP_KEEPALIVE, 1)
@@ -121,6 +153,10 @@ class EventSockets:
                 pass
         sub.connect(address)
         return sub
+
+
+def _is_ipv6(address: str) -> bool:
+    return address.startswith("tcp://[")
 
 
 async def _resolve(endpoint: str, worker_host: str) -> str:

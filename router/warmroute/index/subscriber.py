@@ -1,13 +1,18 @@
 """Keeps a follower in step with its worker: live batches, and replay for whatever they miss."""
 
 import asyncio
-from contextlib import AsyncExitStack
+from collections import deque
+from contextlib import AsyncExitStack, suppress
 
 from warmroute.index.follower import Batch, Follower
 from warmroute.index.sockets import EventSockets, EventSource
 
 # No later batch reveals the loss of the last one, so a quiet worker is asked.
 _QUIET_SECONDS = 3.0
+# One that has had no request from us since it was last asked is asked after this many times that.
+_IDLE_ROUNDS = 10
+# A full backlog drops batches, which the next one reveals as a gap to replay.
+_MAX_BACKLOG = 10_000
 
 
 class Subscriber:
@@ -18,23 +23,53 @@ class Subscriber:
         self._source = source
         # The live copies of replayed batches are still on their way.
         self._replayed: set[int] = set()
+        # Live batches wait here while there is a gap to close.
+        self._backlog: deque[Batch] = deque()
+        self._in_step = False
+        self._behind = asyncio.Event()
 
     async def run(self) -> None:
+        self._in_step = False
         async with AsyncExitStack() as stack:
             try:
-                queue = await stack.enter_async_context(self._sockets.subscribe(self._source))
+                await stack.enter_async_context(self._sockets.listen(self._source, self._deliver))
                 await self._catch_up()
             finally:
                 # An endpoint that cannot be reached must not keep the router from being ready.
                 self.caught_up.set()
+            asked, rounds = None, 0
             while True:
-                try:
-                    async with asyncio.timeout(_QUIET_SECONDS):
-                        batch = await queue.get()
-                except TimeoutError:
-                    await self._catch_up()
-                else:
-                    await self._receive(batch)
+                while self._backlog:
+                    await self._receive(self._backlog.popleft())
+                    await asyncio.sleep(0)
+                position = self._follower.position
+                await self._follow_live()
+                if not self._backlog and position == self._follower.position:
+                    rounds += 1
+                    if asked != self._activity() or rounds >= _IDLE_ROUNDS:
+                        asked, rounds = self._activity(), 0
+                        await self._catch_up()
+
+    def _activity(self) -> tuple[int, int]:
+        return self._follower.next_sequence, self._follower.cache.uses
+
+    async def _follow_live(self) -> None:
+        """Until a batch comes out of order, or it is time to look for silence."""
+        self._in_step = True
+        self._behind.clear()
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_QUIET_SECONDS):
+                await self._behind.wait()
+        self._in_step = False
+
+    def _deliver(self, batch: Batch) -> None:
+        if self._in_step and batch.sequence == self._follower.next_sequence:
+            self._replayed.clear()
+            self._follower.apply(batch)
+        elif len(self._backlog) < _MAX_BACKLOG:
+            self._in_step = False
+            self._backlog.append(batch)
+            self._behind.set()
 
     async def _receive(self, batch: Batch) -> None:
         follower = self._follower

@@ -128,6 +128,6 @@ class Books:
         self._fleet.scheduler.conversations[event.model].put_to_rest(conversation, at)
         if event.keys:
             cache = worker.target.cache
-            cache.fulfil(cache.claim(array("Q", event.keys).tolist(), 0))
+            cache.fulfil(cache.claim(array("Q", event.keys)))
         if event.pooled and worker.target.pool:
             worker.target.pool.record(event.pooled, worker.target.cache.block_size, at)

@@ -39,7 +39,7 @@ def book(job: Job, choice: Choice, scores: Sequence[float], chosen: int) -> Tick
         choice=choice,
         scores=scores,
         conversation=choice.conversation,
-        claim=target.cache.claim(match.keys, match.blocks),
+        claim=target.cache.claim(match.keys),
         prefill=prefill,
         load=loading,
         write=write,

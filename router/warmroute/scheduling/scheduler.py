@@ -158,7 +158,7 @@ class Scheduler:
         self.on_change()
 
     def _lookup(self, job: Job, targets: Sequence[Target], now: float) -> list[Match]:
-        return self.index.lookup(job.prompt, job.adapter, job.salt, targets, now)
+        return self.index.lookup(job.prompt, job.adapter, job.salt).matches(targets, now)
 
     def _try_place(self, request: Request, now: float) -> Choice:
         """Gives the request a ticket, unless the policy holds it."""
