@@ -140,9 +140,9 @@ async def test_large_work_leaves_the_event_loop(rig, monkeypatch):
     threads = []
     tokenize = rig.reader.encoder.tokenize
 
-    def watched(split):
+    def watched(*args):
         threads.append(threading.current_thread())
-        return tokenize(split)
+        return tokenize(*args)
 
     monkeypatch.setattr(rig.reader.encoder, "tokenize", watched)
     body = {"messages": [say("user", "ab " * 30)] * 1200}

@@ -2,16 +2,19 @@
 
 import copy
 import json
+from contextlib import suppress
 from urllib.error import HTTPError
 from urllib.request import Request, urlopen
 
 import pytest
 
 from tests.support.agent_requests import REQUESTS
+from tests.support.growth import turns_of
 from tests.support.vllm import MODEL, SERVED, render_server, template_path
 from warmroute.api import Api
 from warmroute.prompt.encoder import Encoder
 from warmroute.prompt.keys import pack_tokens
+from warmroute.prompt.memo import Memo
 from warmroute.prompt.remote import PROBES
 
 # Prints all that it is given, so it shows differences that a real template would hide.
@@ -63,6 +66,18 @@ def test_local_tokens_equal_the_render_endpoints(name):
             if [encoder.encode(api, body).packed for _ in range(2)] != [expected] * 2:
                 different.append(f"{api}: {case}")
             assert body == before
+
+        compared = 0
+        for api in (Api.CHAT, Api.MESSAGES, Api.RESPONSES):
+            memo = Memo()
+            for turn, body in enumerate(turns_of(api, seed=2, count=40)):
+                # Random histories are not always valid.
+                with suppress(HTTPError):
+                    reply = fetch(f"{server.url}{api.path}/render", {"model": SERVED, **body})
+                    compared += 1
+                    if encoder.encode(api, body, memo).packed != pack_tokens(reply["token_ids"]):
+                        different.append(f"{api}: turn {turn}")
+        assert compared > 40
 
     assert different == []
     # Llama's template refuses parallel tool calls, which each of three APIs tries once.

@@ -29,6 +29,9 @@ class _Prompt:
     def packed(self) -> bytes:
         return array("Q", self.blocks).tobytes()
 
+    def between(self, start: int, stop: int) -> bytes:
+        return b""
+
     def keys(self, root: int, block_size: int) -> Sequence[int]:
         return self.blocks
 

@@ -7,6 +7,7 @@ from warmroute.api import Api, Body
 from warmroute.prompt import completions
 from warmroute.prompt.errors import TokenizerError, Unsupported
 from warmroute.prompt.files import read_model_files
+from warmroute.prompt.memo import Memo
 from warmroute.prompt.prompt import Prompt
 from warmroute.prompt.renderer import Rendered, Renderer
 from warmroute.prompt.segments import Segmenter, Split
@@ -18,10 +19,14 @@ MALFORMED = (AttributeError, LookupError, TypeError, ValueError, RecursionError)
 class Encoder:
     """Synchronous and thread-safe. `encode` is `render`, `split` and `tokenize`."""
 
-    def __init__(self, renderer: Renderer, segmenter: Segmenter, code_renderer: str = "") -> None:
+    def __init__(
+        self, renderer: Renderer, segmenter: Segmenter, code_renderer: str, origin: tuple[str, Body]
+    ) -> None:
         self.renderer = renderer
         self.segmenter = segmenter
         self.code_renderer = code_renderer
+        # The arguments of `load`, with which another process can get the same encoder.
+        self.origin = origin
 
     @classmethod
     def load(cls, source: str, fingerprint: Body | None = None) -> Self:
@@ -38,35 +43,35 @@ class Encoder:
             )
         except Exception as error:  # The Hub client and tokenizers share no narrower class.
             raise TokenizerError(f"cannot load the tokenizer of {source!r}: {error}") from error
-        return cls(renderer, segmenter, tag[1] if tag and tag[1] != "hf" else "")
+        code_renderer = tag[1] if tag and tag[1] != "hf" else ""
+        return cls(renderer, segmenter, code_renderer, (source, fingerprint))
 
-    def encode(self, api: Api, body: Body) -> Prompt:
+    def encode(self, api: Api, body: Body, memo: Memo | None = None) -> Prompt:
         """Raises `Unsupported` for a request that it cannot render exactly."""
         if api is Api.COMPLETIONS and not isinstance(prompt := completions.convert(body), str):
             return prompt
-        return self.tokenize(self.split(self.render(api, body)))
+        memo = memo or Memo()
+        return self.tokenize(self.split(self.render(api, body, memo), 0, memo), memo)
 
-    def render(self, api: Api, body: Body) -> Rendered:
-        if api is Api.COMPLETIONS:
-            if not isinstance(text := completions.convert(body), str):
-                raise Unsupported("the prompt is token ids, not text")
-            return Rendered(text, bool(body.get("add_special_tokens", True)))
-        if self.code_renderer:
-            raise Unsupported(f"vLLM renders this model in code ({self.code_renderer})")
-        add_special_tokens = api is Api.CHAT and bool(body.get("add_special_tokens"))
+    def render(self, api: Api, body: Body, memo: Memo | None = None) -> Rendered:
         try:
-            return self.renderer.render(self.renderer.convert(api, body), add_special_tokens)
+            if api is Api.COMPLETIONS:
+                if not isinstance(text := completions.convert(body), str):
+                    raise Unsupported("the prompt is token ids, not text")
+                return Rendered(text.encode(), bool(body.get("add_special_tokens", True)))
+            if self.code_renderer:
+                raise Unsupported(f"vLLM renders this model in code ({self.code_renderer})")
+            add_special_tokens = api is Api.CHAT and bool(body.get("add_special_tokens"))
+            conversation = self.renderer.convert(api, body, memo)
+            return self.renderer.render(conversation, add_special_tokens, memo)
         except MALFORMED as error:
             raise Unsupported(f"the request is malformed: {error!r}") from error
 
-    def split(self, rendered: Rendered, scope: int = 0) -> Split:
-        try:
-            return self.segmenter.split(rendered.text, rendered.add_special_tokens, scope)
-        except UnicodeEncodeError as error:
-            raise Unsupported("the prompt is not valid Unicode") from error
+    def split(self, rendered: Rendered, scope: int, memo: Memo) -> Split:
+        return self.segmenter.split(rendered.data, rendered.add_special_tokens, scope, memo)
 
-    def tokenize(self, split: Split) -> Prompt:
+    def tokenize(self, split: Split, memo: Memo) -> Prompt:
         try:
-            return self.segmenter.tokenize(split)
+            return self.segmenter.tokenize(split, memo)
         except Exception as error:  # Such as an unknown character and no token to stand for it.
             raise Unsupported("the tokenizer cannot encode the prompt") from error

@@ -9,27 +9,19 @@ from warmroute.prompt.conversation import (
     tool_call,
 )
 from warmroute.prompt.errors import Unsupported
+from warmroute.prompt.memo import Memo, fold
 
 
-def convert(body: Body, settings: Settings) -> Conversation:
+def convert(body: Body, settings: Settings, memo: Memo) -> Conversation:
     system = body.get("system") or ""
     if not isinstance(system, str):
         system = _system_text(system)
-    messages: list[Body] = []
-    for message in body["messages"]:
-        role, content = message["role"], message["content"]
-        if role == "system":
-            text = _system_text(content)
-            if settings.merge_inline_system:
-                system += text
-            elif text:
-                messages.append({"role": role, "content": text})
-        elif isinstance(content, str):
-            messages.append({"role": role, "content": content})
-        else:
-            _add_blocks(messages, role, content)
+    messages, roles = fold(body["messages"], _add_message, memo)
+    if "system" in roles and settings.merge_inline_system:
+        system += "".join([m["content"] for m in messages if m["role"] == "system"])
+        messages = [m for m in messages if m["role"] != "system"]
     if system:
-        messages.insert(0, {"role": "system", "content": system})
+        messages = [{"role": "system", "content": system}, *messages]
 
     effort = (body.get("output_config") or {}).get("effort")
     if (body.get("thinking") or {}).get("type") in ("disabled", "between_tools"):
@@ -38,10 +30,22 @@ def convert(body: Body, settings: Settings) -> Conversation:
     tools = None if unusable and settings.hide_unusable_tools else body.get("tools")
     return Conversation(
         messages=messages,
-        tools=None if tools is None else [_tool(tool) for tool in tools],
+        tools=None if tools is None else fold(tools, _add_tool, memo).results,
         kwargs=body.get("chat_template_kwargs") or {},
         effort=effort,
     )
+
+
+def _add_message(message: Body, messages: list[Body], roles: set[str]) -> None:
+    role, content = message["role"], message["content"]
+    if role == "system":
+        if text := _system_text(content):
+            roles.add(role)
+            messages.append({"role": role, "content": text})
+    elif isinstance(content, str):
+        messages.append({"role": role, "content": content})
+    else:
+        _add_blocks(messages, role, content)
 
 
 def _system_text(content: str | list[Body]) -> str:
@@ -94,8 +98,8 @@ def _result(blocks: list[Body]) -> str | list[Body]:
     return references or text
 
 
-def _tool(tool: Body) -> Body:
+def _add_tool(tool: Body, tools: list[Body], _: set[str]) -> None:
     schema = tool["input_schema"]
     if "type" not in schema:
         schema = schema | {"type": "object"}
-    return function_tool(tool | {"parameters": schema})
+    tools.append(function_tool(tool | {"parameters": schema}))

@@ -8,6 +8,7 @@ import msgspec
 from warmroute.api import Body
 from warmroute.prompt.conversation import BILLING_HEADER, Conversation
 from warmroute.prompt.errors import Unsupported
+from warmroute.prompt.memo import Folded, Memo, fold
 
 # Where each kind of part keeps its text.
 TEXT_KEYS = {
@@ -22,40 +23,38 @@ TEXT_KEYS = {
 KNOWN_PART_KEYS = {"type", "closed", "prompt_cache_breakpoint", *TEXT_KEYS.values()}
 
 
-def normalize(
-    conversation: Conversation, *, parts: bool, developer: bool, traits: set[str]
-) -> list[Body]:
-    """New messages for a template that does or does not take content `parts` and `developer`.
-
-    The features met on the way are added to `traits`.
-    """
-    messages: list[Body] = []
-    for source in conversation.messages:
-        role, content = source["role"], source.get("content")
-        if parts or type(content) is not str or not content or role == "system":
-            content = _content(source, parts, traits)
-        message = {"role": role, "content": content}
-        if role != "user" or len(source) > 2:
-            if role == "assistant":
-                if len(source) > 2 or "content" not in source:
-                    message = _assistant(message, source, conversation.call_name_first, traits)
-            elif role == "tool":
-                if (call_id := source.get("tool_call_id")) is not None:
-                    message["tool_call_id"] = call_id
-            elif role == "developer":
-                traits.add("developer role")
-                if source.get("tools") is not None:
-                    raise Unsupported("a developer message has tools")
-            elif role == "system" and messages:
-                traits.add("inline system")
-            if "name" in source or "task" in source:
-                message |= {k: source[k] for k in ("name", "task") if type(source.get(k)) is str}
-        messages.append(message)
+def normalize(conversation: Conversation, memo: Memo, *, parts: bool, developer: bool) -> Folded:
+    """Messages for a template that does or does not take content `parts` and `developer`."""
+    name_first = conversation.call_name_first
+    messages, traits = fold(conversation.messages, _add_message, memo, parts, name_first)
     if not messages:
         raise Unsupported("the request has no messages")
     if "developer role" in traits and not developer:
-        return _without_developer(messages)
-    return messages
+        messages = _without_developer(messages)
+    return Folded(messages, traits)
+
+
+def _add_message(
+    source: Body, messages: list[Body], traits: set[str], parts: bool, name_first: bool
+) -> None:
+    role, content = source["role"], source.get("content")
+    if parts or type(content) is not str or not content or role == "system":
+        content = _content(source, parts, traits)
+    message = {"role": role, "content": content}
+    if role == "assistant":
+        message = _assistant(message, source, name_first, traits)
+    elif role == "tool":
+        if (call_id := source.get("tool_call_id")) is not None:
+            message["tool_call_id"] = call_id
+    elif role == "developer":
+        traits.add("developer role")
+        if source.get("tools") is not None:
+            raise Unsupported("a developer message has tools")
+    elif role == "system" and messages:
+        traits.add("inline system")
+    if "name" in source or "task" in source:
+        message |= {k: source[k] for k in ("name", "task") if type(source.get(k)) is str}
+    messages.append(message)
 
 
 def _content(source: Body, as_parts: bool, traits: set[str]) -> str | list[Body]:

@@ -5,7 +5,7 @@ import logging
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import Future
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from threading import Thread
 
 from warmroute.api import Api, Body
@@ -14,6 +14,7 @@ from warmroute.prompt.encoder import Encoder
 from warmroute.prompt.errors import TokenizerError, Unsupported
 from warmroute.prompt.estimate import estimate
 from warmroute.prompt.keys import shared_tokens
+from warmroute.prompt.memo import Memo
 from warmroute.prompt.prompt import Prompt
 from warmroute.prompt.remote import LARGE_BODY_BYTES, Backoff, Clock, RemoteRenderer, Render, Tasks
 from warmroute.prompt.segments import Split
@@ -34,6 +35,7 @@ SAMPLE_SECONDS = 30.0
 RELOAD_SECONDS = 5.0
 MAX_RELOAD_SECONDS = 600.0
 AGREEMENTS_TO_RECOVER = 4
+_SLOW = "slow to render"
 
 # An API and the features that a request uses. There are few features, so the set is bounded.
 Shape = tuple[Api, frozenset[str]]
@@ -106,11 +108,12 @@ class PromptReader:
             log.warning("model %s: %s", self.name, self._load_error)
             self._tasks.start(self._reload())
 
-    async def read(self, api: Api, body: Body, raw: bytes, scope: int = 0) -> Prompt:
+    async def read(
+        self, api: Api, body: Body, raw: bytes, scope: int = 0, memo: Memo | None = None
+    ) -> Prompt:
         """`raw` is the request as it arrived, and `body` the same parsed. Never raises."""
-        large = self._is_large(body, raw)
         if not (api is Api.COMPLETIONS and completions.is_batch(body)):
-            shape, local = await self._local(api, body, large, scope)
+            shape, local = await self._local(api, body, raw, scope, memo or Memo())
             if shape and local and not self._trust[shape].agreements_owed:
                 await self._check_if_due(shape, local, raw)
             if local and not (shape and self._trust[shape].agreements_owed):
@@ -122,14 +125,17 @@ class PromptReader:
                 self.counts["worker"] += 1
                 return remote
         self.counts["estimate"] += 1
+        large = len(raw) > LARGE_BODY_BYTES or len(turns(body)) > INLINE_MESSAGES
         return await asyncio.to_thread(estimate, body) if large else estimate(body)
 
     async def prefix_tokens(
-        self, api: Api, head: Body, prompt: Prompt, raw: bytes, scope: int
+        self, api: Api, head: Body, prompt: Prompt, raw: bytes, scope: int, memo: Memo
     ) -> int:
         """How many of the prompt's tokens come from `head`, a request cut short."""
-        large = self._is_large(head, raw)
-        _, local = await self._local(api, head, large, scope) if prompt.exact else (None, None)
+        local = None
+        if prompt.exact:
+            # A copy, so that the next turn finds the notes on the whole request.
+            _, local = await self._local(api, head, raw, scope, replace(memo, notes={**memo.notes}))
         if local is None:
             return min(estimate(head).token_count, prompt.token_count)
         return shared_tokens(local.packed, prompt.packed)
@@ -137,11 +143,8 @@ class PromptReader:
     async def close(self) -> None:
         await self._tasks.close()
 
-    def _is_large(self, body: Body, raw: bytes) -> bool:
-        return len(raw) > LARGE_BODY_BYTES or len(turns(body)) > self._inline_messages
-
     async def _local(
-        self, api: Api, body: Body, large: bool, scope: int
+        self, api: Api, body: Body, raw: bytes, scope: int, memo: Memo
     ) -> tuple[Shape | None, Prompt | None]:
         """The local tokens, if there are any, and their shape unless they came as token ids."""
         try:
@@ -149,27 +152,36 @@ class PromptReader:
                 return None, ids
             if (encoder := self.encoder) is None:
                 return None, None
-            if large:
-                traits, split = await asyncio.to_thread(self._render, encoder, api, body, scope)
+            if (
+                len(raw) - memo.known_bytes > LARGE_BODY_BYTES
+                or len(turns(body)) - memo.known_items > self._inline_messages
+                or memo.notes.get(_SLOW)
+            ):
+                work = asyncio.to_thread(self._render, encoder, api, body, scope, memo)
+                traits, split = await work
             else:
-                traits, split = self._render(encoder, api, body, scope)
+                traits, split = self._render(encoder, api, body, scope, memo)
             shape = api, traits
-            if len(split.new) > INLINE_NEW_BYTES:
-                return shape, await asyncio.to_thread(encoder.tokenize, split)
-            return shape, encoder.tokenize(split)
+            if split.new_bytes > INLINE_NEW_BYTES:
+                return shape, await asyncio.to_thread(encoder.tokenize, split, memo)
+            return shape, encoder.tokenize(split, memo)
         except Unsupported:
             return None, None
 
     def _render(
-        self, encoder: Encoder, api: Api, body: Body, scope: int
+        self, encoder: Encoder, api: Api, body: Body, scope: int, memo: Memo
     ) -> tuple[frozenset[str], Split]:
         """Also learns how many messages can be rendered inline: templates differ thirtyfold."""
         started = time.thread_time()
-        rendered = encoder.render(api, body)
-        if (count := len(turns(body))) > TIMED_MESSAGES:
-            affordable = count * INLINE_RENDER_SECONDS / max(time.thread_time() - started, 1e-6)
+        rendered = encoder.render(api, body, memo)
+        seconds = max(time.thread_time() - started, 1e-6)
+        if memo.known_items:
+            # Some templates go through all the messages again, however few are new.
+            memo.notes[_SLOW] = seconds > INLINE_RENDER_SECONDS
+        elif (count := len(turns(body))) > TIMED_MESSAGES:
+            affordable = count * INLINE_RENDER_SECONDS / seconds
             self._inline_messages = min(max(affordable, TIMED_MESSAGES), INLINE_MESSAGES)
-        return rendered.traits, encoder.split(rendered, scope)
+        return rendered.traits, encoder.split(rendered, scope, memo)
 
     async def _check_if_due(self, shape: Shape, local: Prompt, raw: bytes) -> None:
         trust, now = self._trust[shape], self._clock()

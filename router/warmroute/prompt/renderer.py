@@ -1,11 +1,12 @@
 """From a request to prompt text, under one model's templates and its workers' flags."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from warmroute.api import Api, Body
 from warmroute.prompt import chat, messages, responses
 from warmroute.prompt.conversation import Conversation, Settings, refuse
 from warmroute.prompt.errors import Unsupported
+from warmroute.prompt.memo import Memo
 from warmroute.prompt.template import ChatTemplate
 
 DIALECTS = {
@@ -18,12 +19,15 @@ EFFORTS = ("low", "medium", "high", "xhigh", "max")
 RESERVED = ("chat_template", "tools", "documents", "messages", "sanitize_control_tokens")
 
 
-@dataclass(frozen=True, slots=True)
-class Rendered:
-    text: str
+class Rendered(NamedTuple):
+    data: bytes
     add_special_tokens: bool
     # The features that the request uses. Requests with the same ones take the same code paths.
     traits: frozenset[str] = frozenset()
+
+    @property
+    def text(self) -> str:
+        return self.data.decode()
 
 
 class Renderer:
@@ -47,11 +51,13 @@ class Renderer:
             ),
         )
 
-    def convert(self, api: Api, body: Body) -> Conversation:
+    def convert(self, api: Api, body: Body, memo: Memo | None = None) -> Conversation:
         refuse(body.get("kv_transfer_params") or {}, "prompt_token_ids")
-        return DIALECTS[api](body, self._settings)
+        return DIALECTS[api](body, self._settings, memo or Memo())
 
-    def render(self, conversation: Conversation, add_special_tokens: bool = False) -> Rendered:
+    def render(
+        self, conversation: Conversation, add_special_tokens: bool = False, memo: Memo | None = None
+    ) -> Rendered:
         template = self.templates.get("default")
         if conversation.tools is not None:
             template = self.templates.get("tool_use", template)
@@ -64,9 +70,9 @@ class Renderer:
             "no generation prompt": not conversation.add_generation_prompt,
             "special tokens": add_special_tokens,
         }
-        traits = {name for name, used in features.items() if used}
-        text = template.render(conversation, self._variables_for(conversation), traits)
-        return Rendered(text, add_special_tokens, frozenset(traits))
+        variables = self._variables_for(conversation)
+        data, traits = template.render(conversation, variables, memo or Memo())
+        return Rendered(data, add_special_tokens, traits.union(filter(features.get, features)))
 
     def _variables_for(self, conversation: Conversation) -> Body:
         given = dict(conversation.kwargs)

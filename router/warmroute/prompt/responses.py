@@ -1,11 +1,11 @@
 """/v1/responses as a conversation."""
 
-from collections.abc import Iterator
 from typing import Any
 
 from warmroute.api import Body
 from warmroute.prompt.conversation import Conversation, Settings, function_tool, refuse, tool_call
 from warmroute.prompt.errors import Unsupported
+from warmroute.prompt.memo import Memo, fold
 
 # A model sees a custom (free-text) tool as a function with this one argument.
 CUSTOM_PARAMETERS = {
@@ -14,9 +14,10 @@ CUSTOM_PARAMETERS = {
     "required": ["input"],
     "additionalProperties": False,
 }
+_MORE_TOOLS = "additional_tools"
 
 
-def convert(body: Body, settings: Settings) -> Conversation:
+def convert(body: Body, settings: Settings, memo: Memo) -> Conversation:
     refuse(body, "previous_response_id", "previous_input_messages", "prompt")
     if body.get("truncation", "disabled") != "disabled":
         raise Unsupported("the request sets truncation")
@@ -27,25 +28,23 @@ def convert(body: Body, settings: Settings) -> Conversation:
     items = body["input"]
     if isinstance(items, str):
         items = [{"role": "user", "content": items}]
-    tools = body.get("tools") or []
-    messages: list[Body] = []
+    messages, kinds = fold(items, _add_item, memo)
     if instructions := body.get("instructions"):
-        messages.append({"role": "system", "content": instructions})
-    unfinished = False
-    for item in items:
-        kind = item.get("type", "message")
-        if kind == "additional_tools":
-            tools = _with_tools(tools, item["tools"])
-            continue
-        _add_item(messages, kind, item)
-        unfinished = kind in ("message", "reasoning") and (
-            item.get("status") in ("in_progress", "incomplete")
-        )
+        messages = [{"role": "system", "content": instructions}, *messages]
+    tools = body.get("tools") or []
+    if _MORE_TOOLS in kinds:
+        for item in items:
+            if item.get("type") == _MORE_TOOLS:
+                tools = _with_tools(tools, item["tools"])
+    last: Body = next((item for item in reversed(items) if item.get("type") != _MORE_TOOLS), {})
+    unfinished = last.get("type", "message") in ("message", "reasoning") and (
+        last.get("status") in ("in_progress", "incomplete")
+    )
 
     hidden = settings.hide_unusable_tools and body.get("tool_choice") == "none"
     return Conversation(
         messages=messages,
-        tools=list(_functions(tools)) if tools and not hidden else None,
+        tools=fold(tools, _add_tool, memo).results if tools and not hidden else None,
         kwargs=kwargs,
         effort=(body.get("reasoning") or {}).get("effort"),
         add_generation_prompt=not unfinished,
@@ -54,7 +53,8 @@ def convert(body: Body, settings: Settings) -> Conversation:
     )
 
 
-def _add_item(messages: list[Body], kind: str, item: Body) -> None:
+def _add_item(item: Body, messages: list[Body], kinds: set[str]) -> None:
+    kind = item.get("type", "message")
     if kind == "message":
         if item["role"] == "assistant":
             _add_to_assistant(messages, "content", _first_text(item["content"]))
@@ -66,7 +66,7 @@ def _add_item(messages: list[Body], kind: str, item: Body) -> None:
         if not messages or messages[-1]["role"] != "assistant":
             messages.append({"role": "assistant"})
         call = tool_call(item["call_id"], name, arguments)
-        messages[-1].setdefault("tool_calls", []).append(call)
+        messages[-1] = messages[-1] | {"tool_calls": [*messages[-1].get("tool_calls", ()), call]}
     elif kind in ("function_call_output", "custom_tool_call_output"):
         messages.append(
             {"role": "tool", "content": item["output"], "tool_call_id": item["call_id"]}
@@ -76,6 +76,8 @@ def _add_item(messages: list[Body], kind: str, item: Body) -> None:
             raise Unsupported("the input holds encrypted reasoning")
         text = _first_text(item.get("content") or item.get("summary"))
         _add_to_assistant(messages, "reasoning", text)
+    elif kind == _MORE_TOOLS:
+        kinds.add(kind)
     else:
         raise Unsupported(f"the input holds an item of type {kind!r}")
 
@@ -83,7 +85,7 @@ def _add_item(messages: list[Body], kind: str, item: Body) -> None:
 def _add_to_assistant(messages: list[Body], key: str, text: str) -> None:
     """Reasoning, text and calls in a row are one message, until one of the first two repeats."""
     if messages and messages[-1]["role"] == "assistant" and key not in messages[-1]:
-        messages[-1][key] = text
+        messages[-1] = messages[-1] | {key: text}
     else:
         messages.append({"role": "assistant", key: text})
 
@@ -102,20 +104,20 @@ def _with_tools(tools: list[Body], added: list[Body]) -> list[Body]:
     return tools + added
 
 
-def _functions(tools: list[Body], prefix: str = "") -> Iterator[Body]:
+def _add_tool(tool: Body, functions: list[Body], met: set[str], prefix: str = "") -> None:
     """Hosted tools, such as web search, never reach the template."""
-    for tool in tools:
-        kind = tool["type"]
-        if kind == "function":
-            yield function_tool(tool | {"name": prefix + tool["name"]})
-        elif kind == "custom":
-            yield function_tool(_custom(tool) | {"name": prefix + tool["name"]})
-        elif kind == "namespace":
-            yield from _functions(tool["tools"], f"{tool['name']}__")
-        elif kind == "tool_search" and tool.get("execution") == "client":
-            if not (tool.get("description") and tool.get("parameters")):
-                raise Unsupported("tool_search has no description or no parameters")
-            yield function_tool(tool | {"name": kind})
+    kind = tool["type"]
+    if kind == "function":
+        functions.append(function_tool(tool | {"name": prefix + tool["name"]}))
+    elif kind == "custom":
+        functions.append(function_tool(_custom(tool) | {"name": prefix + tool["name"]}))
+    elif kind == "namespace":
+        for inner in tool["tools"]:
+            _add_tool(inner, functions, met, f"{tool['name']}__")
+    elif kind == "tool_search" and tool.get("execution") == "client":
+        if not (tool.get("description") and tool.get("parameters")):
+            raise Unsupported("tool_search has no description or no parameters")
+        functions.append(function_tool(tool | {"name": kind}))
 
 
 def _custom(tool: Body) -> Body:

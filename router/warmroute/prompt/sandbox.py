@@ -31,7 +31,7 @@ class Sandbox(ImmutableSandboxedEnvironment):
             trim_blocks=True, lstrip_blocks=True, extensions=[Generation, loopcontrols]
         )
         self.filters["tojson"] = _tojson
-        self.globals["raise_exception"] = _raise_exception
+        self.globals["raise_exception"] = raise_exception
         self.globals["strftime_now"] = lambda form: datetime.now().strftime(form)
 
     def getattr(self, obj: Any, attribute: str) -> Any:
@@ -83,5 +83,5 @@ def _tojson(
     )
 
 
-def _raise_exception(message: str) -> NoReturn:
+def raise_exception(message: str) -> NoReturn:
     raise TemplateError(message)

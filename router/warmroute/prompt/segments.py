@@ -7,82 +7,46 @@ rules about what follows a token or starts a text (rstrip, Metaspace "first") ac
 """
 
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from collections import deque
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy
 from tokenizers import AddedToken, CompiledTokenizer
 from xxhash import xxh3_64_intdigest
 
-from warmroute.prompt.keys import TOKEN_BYTES, chain_keys
+from warmroute.prompt.keys import TOKEN_BYTES
 from warmroute.prompt.lru import Lru
+from warmroute.prompt.memo import Memo
+from warmroute.prompt.prompt import Segment, SegmentedPrompt
 
-# Every turn visits each segment, and tokenizes the last one again. This size balances the two.
+# Without a memo, a turn looks up each segment and tokenizes the last again. This balances the two.
 SEGMENT_BYTES = 8192
 CACHE_BYTES = 64 << 20
-KEY_BYTES = 44  # A 64-bit Python integer and its slot in a list.
 
 
-@dataclass(slots=True)
-class Segment:
-    name: int
+class _Open(NamedTuple):
+    """The start of a segment that is not full yet, up to an added token."""
+
+    end: int
     packed: bytes
-    closing: bytes  # The added token that it ends with.
-    next_length: int = 0  # Of the segment that last came after it; saves searching for the cut.
+    closing: bytes
 
 
-class KeyRun(NamedTuple):
-    """The keys of the blocks that end in one segment, and what the next block starts from."""
+class Split(NamedTuple):
+    """A text, and how much of it is already tokenized."""
 
-    keys: list[int]
-    parent: int
-    rest: bytes
-
-
-@dataclass(frozen=True, slots=True)
-class Split:
-    """A text as the leading segments that are cached, and the bytes after them."""
-
-    known: list[Segment]
-    new: bytes
+    data: bytes
     add_special_tokens: bool
     # What the first segment's name is derived from.
     root: int
-
-
-@dataclass(frozen=True, slots=True)
-class SegmentedPrompt:
-    segments: list[Segment]
-    tail: bytes
-    runs: Lru[KeyRun]
-    token_count: int
-    exact: bool = True
+    known: list[Segment]
+    known_bytes: int
+    open: _Open
 
     @property
-    def packed(self) -> bytes:
-        return b"".join([*(segment.packed for segment in self.segments), self.tail])
-
-    def keys(self, root: int, block_size: int) -> Sequence[int]:
-        keys: list[int] = []
-        run = KeyRun([], root, b"")
-        for segment in self.segments:
-            name = segment.name, root, block_size
-            if cached := self.runs.get(name):
-                run = cached
-            else:
-                run = _next_run(run, segment.packed, block_size)
-                self.runs.put(name, run, len(run.keys) * KEY_BYTES + len(run.rest))
-            keys += run.keys
-        keys += _next_run(run, self.tail, block_size).keys
-        return keys
-
-
-def _next_run(before: KeyRun, packed: bytes, block_size: int) -> KeyRun:
-    packed = before.rest + packed
-    keys = chain_keys(before.parent, packed, block_size)
-    rest = packed[len(keys) * block_size * TOKEN_BYTES :]
-    return KeyRun(keys, keys[-1] if keys else before.parent, rest)
+    def new_bytes(self) -> int:
+        return len(self.data) - self.open.end
 
 
 def safe_cuts(added: Iterable[AddedToken], templates: str) -> list[str]:
@@ -111,8 +75,7 @@ class Segmenter:
     ) -> None:
         self._tokenizer = tokenizer
         self._segment_bytes = segment_bytes
-        self.segments: Lru[Segment] = Lru(cache_bytes // 2)
-        self.runs: Lru[KeyRun] = Lru(cache_bytes // 2)
+        self.segments: Lru[Segment] = Lru(cache_bytes)
 
         cuts = safe_cuts(tokenizer.added_tokens.values(), templates)
         cuts = [cut for cut in cuts if len(self._pack(cut)) == TOKEN_BYTES]
@@ -122,16 +85,17 @@ class Segmenter:
         wrapped = self._pack("a", add_special_tokens=True)
         self._before, _, self._after = wrapped.partition(self._pack("a") or wrapped or b"\0")
 
-    def split(self, text: str, add_special_tokens: bool = False, scope: int = 0) -> Split:
-        """Find how much of the text is already tokenized. Cheap, however much is new.
-
-        Texts in different scopes share nothing.
-        """
-        data = text.encode()
+    def split(self, data: bytes, add_special_tokens: bool, scope: int, memo: Memo) -> Split:
+        """Cheap, however much is new. Texts in different scopes share nothing."""
+        root = scope ^ add_special_tokens
+        before: Split | None = memo.notes.get(self)
+        if before and before.root == root:
+            done = memoryview(before.data)[: before.open.end]
+            if done and data.startswith(done):
+                return Split(data, add_special_tokens, root, *before[3:])
         view = memoryview(data)
         known: list[Segment] = []
-        name = root = scope ^ add_special_tokens
-        start = guess = 0
+        name, start, guess = root, 0, 0
         while True:
             end = start + guess
             segment = guess and self.segments.get(xxh3_64_intdigest(view[start:end], name))
@@ -145,34 +109,36 @@ class Segmenter:
                     known[-1].next_length = end - start
             known.append(segment)
             name, start, guess = segment.name, end, segment.next_length
-        return Split(known, data[start:], add_special_tokens, root)
+        if known:
+            opened = _Open(start, b"", known[-1].closing)
+        else:
+            opened = _Open(0, self._before if add_special_tokens else b"", b"")
+        return Split(data, add_special_tokens, root, known, start, opened)
 
-    def tokenize(self, split: Split) -> SegmentedPrompt:
-        """Tokenize what is new, and keep its whole segments for later turns."""
-        segments, data, start = list(split.known), split.new, 0
+    def tokenize(self, split: Split, memo: Memo) -> SegmentedPrompt:
+        data, add_special_tokens, root, known, start, opened = split
+        segments = list(known)
         while cut := self._next_cut(data, start):
-            text = data[start : cut.end()]
-            parent = segments[-1].name if segments else split.root
-            packed = self._pack_after(segments, text, split.add_special_tokens)
-            segment = Segment(xxh3_64_intdigest(text, parent), packed, cut[0])
-            self.segments.put(segment.name, segment, len(packed))
+            end, packed, closing = self._extend(opened, data, cut.end(), cut[0])
+            name = xxh3_64_intdigest(data[start:end], segments[-1].name if segments else root)
             if segments:
-                segments[-1].next_length = len(text)
-            segments.append(segment)
-            start = cut.end()
-        tail = self._pack_after(segments, data[start:], split.add_special_tokens)
-        if split.add_special_tokens:
-            tail += self._after
-        size = sum([len(segment.packed) for segment in segments]) + len(tail)
-        return SegmentedPrompt(segments, tail, self.runs, size // TOKEN_BYTES)
+                segments[-1].next_length = end - start
+            segments.append(segment := Segment(name, packed, closing))
+            # Its block keys will add an eighth.
+            self.segments.put(name, segment, len(packed) * 9 // 8)
+            start, opened = end, _Open(end, b"", closing)
+        for cut in deque(self._cut.finditer(data, opened.end), maxlen=1) if self._cut else ():
+            opened = self._extend(opened, data, cut.end(), cut[0])
+        memo.notes[self] = Split(data, add_special_tokens, root, segments, start, opened)
+        tail = self._extend(opened, data, len(data), b"").packed
+        return SegmentedPrompt(segments, tail + self._after if add_special_tokens else tail)
 
     def _next_cut(self, data: bytes, start: int) -> re.Match[bytes] | None:
         return self._cut.search(data, start + self._segment_bytes) if self._cut else None
 
-    def _pack_after(self, segments: list[Segment], text: bytes, add_special_tokens: bool) -> bytes:
-        if segments:
-            return self._pack((segments[-1].closing + text).decode())[TOKEN_BYTES:]
-        return (self._before if add_special_tokens else b"") + self._pack(text.decode())
+    def _extend(self, opened: _Open, data: bytes, end: int, closing: bytes) -> _Open:
+        packed = self._pack((opened.closing + data[opened.end : end]).decode())
+        return _Open(end, opened.packed + packed[TOKEN_BYTES if opened.closing else 0 :], closing)
 
     def _pack(self, text: str, add_special_tokens: bool = False) -> bytes:
         encoding = self._tokenizer.encode(

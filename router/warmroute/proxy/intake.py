@@ -16,6 +16,7 @@ from warmroute.fleet.worker import usable
 from warmroute.prompt.breakpoints import BadLifetime, breakpoints, may_have_marks
 from warmroute.prompt.estimate import estimate
 from warmroute.prompt.keys import root_key
+from warmroute.prompt.memo import Memo
 from warmroute.prompt.opening import opening
 from warmroute.prompt.prompt import Prompt
 from warmroute.prompt.reader import PromptReader
@@ -183,7 +184,7 @@ async def _retained(
         raise ApiError(400, f"cache marks may have at most {_MAX_BREAKPOINTS} different lifetimes")
     for head, seconds in marks:
         tokens = (
-            await reader.prefix_tokens(api, head, prompt, raw, scope)
+            await reader.prefix_tokens(api, head, prompt, raw, scope, Memo())
             if head
             else prompt.token_count
         )
