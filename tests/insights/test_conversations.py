@@ -144,12 +144,25 @@ async def test_other_keys_and_salts_are_never_joined(router, headers):
     assert len(set(map(identity, turns))) == len(turns)
 
 
-async def test_a_history_that_the_worker_stores_has_no_breaks(router):
+@pytest.mark.parametrize("headers", [NAMED, None])
+async def test_a_history_that_the_worker_stores_has_no_breaks(router, headers):
     body = {"model": "sim", "input": text(300), "max_output_tokens": 2}
     for seed in range(3):
-        turn = await send(router, body, Api.RESPONSES, NAMED)
+        turn = await send(router, body, Api.RESPONSES, headers)
         body |= {"input": text(20, seed + 1), "previous_response_id": turn["result"].json["id"]}
     assert (turn["conversation"]["turns"], turn["conversation"]["breaks"]) == (3, 0)
+
+
+async def test_chains_of_responses_stay_apart_and_continue_the_turns_before_them(router):
+    agents = [Agent(router, seed, Api.RESPONSES) for seed in range(2)]
+    firsts = [await agent.send() for agent in agents]
+    turns = [await agent.step(store=True) for agent in agents]
+    for _ in range(2):
+        for at, last in enumerate(turns):
+            body = {"input": "Go on.", "previous_response_id": last["result"].json["id"]}
+            turns[at] = await send(router, body | {"max_output_tokens": 2}, Api.RESPONSES)
+    assert [*map(identity, turns)] == [*map(identity, firsts)]
+    assert [turn["conversation"]["turns"] for turn in turns] == [4, 4]
 
 
 async def test_the_client_is_recorded(router):

@@ -14,7 +14,7 @@ from warmroute.insights.accounting import Tokens
 from warmroute.insights.causes import ADVICE, SHARING_ADVICE, Cause
 from warmroute.insights.placement import REASONS
 from warmroute.insights.recorder import Recorder
-from warmroute.insights.records import SUMMED, About, Totals, Turn, add
+from warmroute.insights.records import SUMMED, About, Row, Totals, Turn, summed, totals_of
 from warmroute.insights.store import STEP_SECONDS
 
 LONG_TOKENS = 128_000
@@ -57,16 +57,14 @@ class InsightsApi:
 
 async def _overview(recorder: Recorder, _: web.Request) -> Body:
     clients, steps = await recorder.store.clients(), await recorder.store.timeline()
-    overall: Totals = {}
-    for totals in clients.values():
-        add(overall, totals)
+    named = {client: totals_of(row) for client, row in clients.items()}
     return {
         "hours": recorder.store.limits.seconds // 3600,
         "tariff": asdict(recorder.tariff),
-        "totals": _totals(overall),
+        "totals": _totals(totals_of(summed(list(clients.values())))),
         "clients": [
             {"client": client, **_totals(totals)}
-            for client, totals in sorted(clients.items(), key=lambda item: -item[1]["turns"])
+            for client, totals in sorted(named.items(), key=lambda item: -item[1]["turns"])
         ],
         "timeline": _timeline(steps, int(time.time())),
         "sharing_advice": SHARING_ADVICE,
@@ -74,16 +72,16 @@ async def _overview(recorder: Recorder, _: web.Request) -> Body:
     }
 
 
-def _timeline(steps: dict[int, Totals], now: int) -> Body:
+def _timeline(steps: dict[int, Row], now: int) -> Body:
     """Up to an hour by the minute, or finer while all traffic is in the last ten minutes."""
     age = now - min(steps, default=now)
     width = STEP_SECONDS if age < (_MOST_BARS - 1) * STEP_SECONDS else 60
     count = min(max(age // width + 2, _LEAST_BARS), _MOST_BARS)
-    bars: dict[int, Totals] = {now // width - back: {} for back in reversed(range(count))}
-    for start, totals in steps.items():
+    bars: dict[int, list[Row]] = {now // width - back: [] for back in reversed(range(count))}
+    for start, row in steps.items():
         if start // width in bars:
-            add(bars[start // width], totals)
-    listed = [{"time": at * width, **_counts(totals)} for at, totals in bars.items()]
+            bars[start // width].append(row)
+    listed = [{"time": at * width, **_counts(totals_of(summed(rows)))} for at, rows in bars.items()]
     return {"seconds": width, "bars": listed}
 
 
@@ -166,5 +164,5 @@ def _turn(turn: Turn) -> Body:
         "tokens": turn.tokens._asdict(),
         "worker": turn.candidates[0].worker,
         "reason": REASONS[turn.reason],
-        "candidates": [candidate._asdict() for candidate in turn.candidates],
+        "candidates": [*map(msgspec.structs.asdict, turn.candidates)],
     }

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 
 class Cause(StrEnum):
+    """Stored totals have columns in this order, so a new cause goes at the end."""
+
     NONE = "none"
     DATE = "date"
     SYSTEM_PROMPT = "system_prompt"

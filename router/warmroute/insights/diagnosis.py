@@ -8,6 +8,8 @@ really first changed. If appending the new messages does that already, it is the
 from contextlib import suppress
 from dataclasses import replace
 
+import msgspec
+
 from warmroute.api import Api, Body
 from warmroute.insights.causes import NO_BREAK, Cause, Finding
 from warmroute.insights.head import Suspect, head_suspects
@@ -36,8 +38,11 @@ def diagnose(aligned: Alignment, lost: int, encoder: Encoder | None) -> Finding:
 
 def _by_rendering(aligned: Alignment, lost: int, encoder: Encoder) -> Finding:
     before, after = aligned.before, aligned.after
-    old, new = _history_text(before, encoder), encoder.render(after.api, after.body).text
+    old, new = (encoder.render(side.api, side.body).text for side in (before, after))
     at = common_length(old, new)
+    if len(old) - at < _MARKUP_CHARS or lost <= ENDING_TOKENS:
+        old = _without_generation_prompt(old, before, encoder)
+        at = min(at, len(old))
     if at == len(old):
         if lost <= ENDING_TOKENS:
             return NO_BREAK
@@ -49,6 +54,9 @@ def _by_rendering(aligned: Alignment, lost: int, encoder: Encoder) -> Finding:
         return _by_order(aligned, lost)
 
     def reproduces(body: Body) -> bool:
+        # As text, since the order of keys can reach the prompt.
+        if body == after.body and msgspec.json.encode(body) == msgspec.json.encode(after.body):
+            return True
         with suppress(Unsupported):
             return common_length(old, encoder.render(before.api, body).text) <= at
         return False
@@ -88,12 +96,10 @@ def _rewound(aligned: Alignment) -> bool:
     return aligned.edited and aligned.same == len(aligned.after.history)
 
 
-def _history_text(request: Outline, encoder: Encoder) -> str:
-    """The prompt without its generation prompt."""
+def _without_generation_prompt(whole: str, request: Outline, encoder: Encoder) -> str:
     if request.api is Api.COMPLETIONS or encoder.code_renderer:
-        return encoder.render(request.api, request.body).text
+        return whole
     conversation = encoder.renderer.convert(request.api, request.body)
-    whole = encoder.renderer.render(conversation).text
     bare = encoder.renderer.render(replace(conversation, add_generation_prompt=False)).text
     return whole[: common_length(whole, bare)]
 

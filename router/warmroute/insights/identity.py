@@ -1,17 +1,19 @@
 """Who sent a request: its tenant, its harness, and the client's own name for the conversation."""
 
 import re
-from collections.abc import Mapping, Set
+from collections.abc import Mapping
 from contextlib import suppress
 from functools import lru_cache
 from hashlib import blake2b
-from typing import Any, NamedTuple
+from typing import Any
 
 import msgspec
 
 from warmroute.proxy.headers import SESSION_HEADERS
 
 _NAME_CHARS = 256
+# A name in the body could be megabytes long. No more than this of it is read.
+_HINT_CHARS = 8192
 _PARENT = ("x-parent-session-id", "x-dynamo-parent-session-id")
 _CLIENTS = {
     "claude-c(?:li|ode)": "Claude Code",
@@ -30,7 +32,7 @@ _CLIENTS = {
 }
 
 
-class Identity(NamedTuple):
+class Identity(msgspec.Struct, gc=False):
     # Equal only for requests with the same API key, salt, name and agent.
     key: int
     # The API key and the salt alone.
@@ -44,18 +46,10 @@ class Identity(NamedTuple):
     aside: bool = False
 
 
-class _Hints(msgspec.Struct):
-    metadata: Any = None
-    prompt_cache_key: str | None = None
-
-
-_read_hints = msgspec.json.Decoder(_Hints).decode
-
-
 def identify(
-    headers: Mapping[str, str], salt: str | None, raw: bytes, fields: Set[str], keyed: bool = True
+    headers: Mapping[str, str], salt: str | None, hints: Mapping[str, Any], keyed: bool = True
 ) -> Identity:
-    """`headers` ignores case. `fields` are the body's top-level names.
+    """`headers` ignores case. `hints` has the body's `metadata` and `prompt_cache_key`, if any.
 
     Unless `keyed`, the salt alone says who asks: a tenant's keys are all one to it.
     """
@@ -63,10 +57,9 @@ def identify(
     tenant = _key(get("authorization", ""), get("x-api-key", ""), salt) if keyed else _key(salt)
     name = next(filter(None, map(get, SESSION_HEADERS)), "")
     exclusive = bool(name)
-    if not name and ("metadata" in fields or "prompt_cache_key" in fields):
-        hints = _read_hints(raw)
-        exclusive = bool(name := _session_in(hints.metadata))
-        name = name or hints.prompt_cache_key or ""
+    if hints and not name:
+        exclusive = bool(name := _session_in(hints.get("metadata")))
+        name = name or (hints.get("prompt_cache_key") or "")[:_HINT_CHARS]
     name = name or get("x-llm-d-inference-fairness-id", "")
     agent = get("x-claude-code-agent-id", "")
     parent = 0
@@ -101,6 +94,7 @@ def _session_in(metadata: Any) -> str:
     user = metadata.get("user_id") if isinstance(metadata, dict) else None
     if not isinstance(user, str):
         return ""
+    user = user[:_HINT_CHARS]
     with suppress(msgspec.DecodeError, RecursionError):
         return str(msgspec.json.decode(user, type=dict[str, Any]).get("session_id") or "")
     return user.partition("_session_")[2]

@@ -2,41 +2,48 @@
 
 import time
 from collections.abc import Sequence
-from typing import NamedTuple
 
+from msgspec import Struct
+
+from warmroute.api import Api
 from warmroute.fleet.worker import Worker
 from warmroute.insights.accounting import Tariff, split
 from warmroute.insights.causes import NO_BREAK, Cause, Finding
 from warmroute.insights.identity import identify
 from warmroute.insights.placement import Home, blame, choice_of
-from warmroute.insights.records import About, Turn
-from warmroute.insights.threads import Kept, Visit
-from warmroute.insights.tracker import Seen, Verdict
+from warmroute.insights.records import About, Turn, rounded
+from warmroute.insights.seen import Kept, Seen, Verdict, Visit
 from warmroute.proxy.finished import Finished
 
 
-class Note(NamedTuple):
+class Note(Struct):
     """A finished request, with what may have changed by the time that it is looked at."""
 
     finished: Finished
     engine_started: float | None
+    block_size: int
     batch: int
     size: int
 
 
 def seen_in(note: Note) -> Seen:
     done = note.finished
-    call, job, reader = done.call, done.ticket.job, done.worker.reader
+    call, ticket, reader = done.call, done.ticket, done.worker.reader
+    job, prompt = ticket.job, ticket.job.prompt
     assert call.api
-    tokens = done.usage.prompt_tokens if done.usage else job.prompt.token_count
+    reported = done.usage.prompt_tokens if done.usage else prompt.token_count
     return Seen(
-        identify(call.request.headers, job.salt, call.raw, call.names, not call.tenant),
-        Kept(call.api, call.raw, job.prompt.packed, call.unedited),
+        identify(call.request.headers, job.salt, call.hints, not call.tenant),
+        Kept(call.api, call.raw, prompt, call.unedited, note.size),
         (job.model, job.adapter),
-        job.prompt.exact,
-        done.ticket.match.keys,
+        prompt.exact,
+        prompt.token_count,
+        ticket.match.keys,
+        note.block_size,
         job.opening,
-        Visit(done.worker.name, note.engine_started, tokens, call.arrived, done.ended),
+        call.chain,
+        bool(call.hints.get("previous_response_id")) and call.api is Api.RESPONSES,
+        Visit(done.worker.name, note.engine_started, reported, call.arrived, done.ended),
         reader.encoder if reader else None,
     )
 
@@ -50,7 +57,7 @@ class Ledger:
     def record(self, note: Note, seen: Seen, verdict: Verdict) -> tuple[About, Turn]:
         done, tariff, identity = note.finished, self._tariff, seen.identity
         ticket, usage, prompt = done.ticket, done.usage, seen.visit.prompt_tokens
-        target, block = ticket.target, ticket.target.cache.block_size
+        target, block = ticket.target, note.block_size
         reported = usage.cached_tokens if usage else None
         cached = min(ticket.cached_tokens if reported is None else reported, prompt)
         caching = done.worker.metrics.prefix_caching
@@ -69,7 +76,7 @@ class Ledger:
             saved = max(min(cached, verdict.shared or 0) - verdict.shared_unedited, 0)
         output, rates = usage.output_tokens if usage else 0, target.rates
         scale = rates.prefill.scale
-        when = round(time.time() - (time.monotonic() - done.ended), 3)
+        when = rounded(time.time() - (time.monotonic() - done.ended))
         first_token = ticket.first_token_at
         reason, candidates = choice_of(ticket, self._policy)
         turn = Turn(
@@ -78,7 +85,7 @@ class Ledger:
             tokens=tokens,
             output_tokens=output,
             measured=reported is not None,
-            ttft=None if first_token is None else round(first_token - done.call.arrived, 4),
+            ttft=None if first_token is None else rounded(first_token - done.call.arrived, 10_000),
             cause=finding.cause,
             where=finding.where,
             detail=finding.detail,
@@ -114,7 +121,7 @@ class Ledger:
         last, shared, ticket = verdict.previous, verdict.shared, note.finished.ticket
         if last is None:
             return NO_BREAK, 0
-        block = ticket.target.cache.block_size
+        block = note.block_size
         if verdict.finding is not NO_BREAK:
             lost = max(last.prompt_tokens - max(shared or 0, cached), 0)
             harmless = verdict.finding.cause is Cause.UNKNOWN and lost <= 2 * block

@@ -59,22 +59,26 @@ class Outline:
         return self.history[index].at if index < len(self.history) else len(turns(self.body))
 
 
-def outline(api: Api, body: Body) -> Outline:
+def outline(api: Api, body: Body, most: int | None = None) -> Outline:
+    """With `most`, it leaves out the tools and may stop at that many items of history."""
     if api is Api.COMPLETIONS:
         return Outline(api, body, [], [Item("prompt", _text(body.get("prompt")), -1)], [])
     items = [Item("system", _text(body[name]), -1) for name in SYSTEM_FIELDS if body.get(name)]
-    thought = ""
+    thought, lead = "", len(items)
     for at, turn in enumerate(turns(body)):
+        if most and len(items) - lead >= most:
+            break
         if not isinstance(turn, dict):
             continue
         if turn.get("type") == "reasoning":
             thought += _text(turn.get("content") or turn.get("summary"))
             continue
         for item in _items(turn, at):
+            lead += lead == len(items) and item.role == "system"
             items.append(item._replace(reasoning=thought) if thought else item)
             thought = ""
-    lead = next((n for n, item in enumerate(items) if item.role != "system"), len(items))
-    tools = [_tool(tool) for tool in body.get("tools") or () if isinstance(tool, dict)]
+    listed = () if most else body.get("tools") or ()
+    tools = [_tool(tool) for tool in listed if isinstance(tool, dict)]
     return Outline(api, body, items[:lead], items[lead:], tools)
 
 

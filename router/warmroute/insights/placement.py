@@ -4,8 +4,8 @@ import math
 from typing import NamedTuple
 
 from warmroute.insights.causes import Cause, Finding
-from warmroute.insights.records import Candidate
-from warmroute.insights.threads import Visit
+from warmroute.insights.records import Candidate, rounded
+from warmroute.insights.seen import Visit
 from warmroute.scheduling.request import Ticket
 
 _RIVALS = 3
@@ -43,10 +43,8 @@ def choice_of(ticket: Ticket, policy: str) -> tuple[str, list[Candidate]]:
         reason = "warmest" if held.count(warmest) == 1 else "tied"
     best = sorted(range(len(targets)), key=scores.__getitem__)[:_RIVALS]
     return reason, [
-        Candidate(
-            targets[n].name, round(float(scores[n]), 3) if scores[n] < math.inf else None, held[n]
-        )
-        for n in dict.fromkeys([chosen, *best, held.index(warmest)])
+        Candidate(targets[n].name, rounded(scores[n]) if scores[n] < math.inf else None, held[n])
+        for n in dict.fromkeys((chosen, *best, held.index(warmest)))
     ]
 
 

@@ -13,9 +13,12 @@ from redis.asyncio import Redis
 from warmroute.fleet.fleet import Fleet
 from warmroute.index.urls import REDIS_ERRORS, cancelled
 from warmroute.insights.accounting import Tariff
-from warmroute.insights.causes import Cause
+from warmroute.insights.causes import NO_BREAK, Cause
+from warmroute.insights.helper import Helper
 from warmroute.insights.ledger import Ledger, Note, seen_in
 from warmroute.insights.records import About, Turn
+from warmroute.insights.repeats import Claim, Repeats, covers
+from warmroute.insights.seen import Seen, Verdict
 from warmroute.insights.store import Limits, Store
 from warmroute.insights.tracker import Tracker
 from warmroute.prompt.keys import TOKEN_BYTES
@@ -28,7 +31,7 @@ MAX_QUEUED = 4096
 MAX_QUEUED_BYTES = 64 << 20
 # Work is done in batches, since waking and writing cost more than a turn does.
 _PAUSE_SECONDS = 0.25
-_BATCH_BYTES = 4 << 20
+_BATCH_BYTES = 16 << 20
 _WRITE_SECONDS = 1.0
 _WRITE_TURNS = 200
 # The longest that the event loop is kept from requests at a time.
@@ -47,13 +50,16 @@ class Recorder:
             settings.decode_watts,
         )
         self.store = Store(redis, Limits(settings.insights_hours * 3600))
-        self.tracker = Tracker(settings.insights_memory_bytes, Random())
+        self._helper = Helper()
+        self.tracker = Tracker(settings.insights_memory_bytes, self._helper, Random())
         # Of this process: what became of turns, and breaks and lost tokens by cause.
         self.counts = Counter(dict.fromkeys(("recorded", "dropped", "unsaved", "failed"), 0))
         self.breaks: Counter[Cause] = Counter()
         self.lost: Counter[Cause] = Counter()
         self.saved_tokens = 0
         self._ledger = Ledger(fleet.workers, self.tariff, settings.policy)
+        self._repeats = Repeats(redis)
+        self._redis_answers = True
         self._queue: deque[Note] = deque()
         self._queued_bytes = 0
         self._unwritten: list[tuple[About, Turn]] = []
@@ -70,6 +76,7 @@ class Recorder:
         await self.catch_up()
         self._task.cancel()
         await asyncio.wait([self._task])
+        await asyncio.to_thread(self._helper.stop)
 
     def observe(self, finished: Finished) -> None:
         """On the request path."""
@@ -80,14 +87,15 @@ class Recorder:
         size = (
             len(call.raw) + len(call.unedited or b"") + ticket.job.prompt.token_count * TOKEN_BYTES
         )
-        if len(self._queue) >= MAX_QUEUED or self._queued_bytes + size > MAX_QUEUED_BYTES:
+        queue, target = self._queue, ticket.target
+        if queue and (len(queue) >= MAX_QUEUED or self._queued_bytes + size > MAX_QUEUED_BYTES):
             self.counts["dropped"] += 1
             return
-        started, batch = finished.worker.metrics.started, ticket.target.load.requests + 1
-        self._queue.append(Note(finished, started, batch, size))
+        started, batch = finished.worker.metrics.started, target.load.requests + 1
+        queue.append(Note(finished, started, target.cache.block_size, batch, size))
         self._queued_bytes += size
         self._wanted.set()
-        if self._queued_bytes > _BATCH_BYTES or len(self._queue) > _WRITE_TURNS:
+        if self._queued_bytes > _BATCH_BYTES or len(queue) >= _WRITE_TURNS:
             self._urgent.set()
 
     async def catch_up(self) -> None:
@@ -105,7 +113,10 @@ class Recorder:
             readers, self._readers = self._readers, []
             await self._work_through(len(self._queue))
             now = time.monotonic()
-            self.tracker.threads.expire(now)
+            while self.tracker.threads.expire_one(now):
+                await asyncio.sleep(0)
+            if self._helper.is_idle(now):
+                await asyncio.to_thread(self._helper.stop)
             if self._unwritten and (readers or now - self._written_at >= _WRITE_SECONDS):
                 await self._write()
             for reader in readers:
@@ -119,7 +130,9 @@ class Recorder:
             note = self._queue.popleft()
             self._queued_bytes -= note.size
             try:
-                await self._record(note)
+                seen = seen_in(note)
+                verdict = self.tracker.follow_quickly(seen) or await self._follow(seen)
+                self._record(note, seen, verdict)
             except Exception as error:  # One odd request must not end the records for all.
                 self.counts["failed"] += 1
                 if self.counts["failed"] == 1:
@@ -131,13 +144,32 @@ class Recorder:
                 await asyncio.sleep(0)
                 since = time.monotonic()
 
-    async def _record(self, note: Note) -> None:
-        seen, tracker = seen_in(note), self.tracker
-        verdict = tracker.follow_quickly(seen) or await asyncio.to_thread(tracker.follow, seen)
+    async def _follow(self, seen: Seen) -> Verdict:
+        def work() -> tuple[Verdict, Claim | None]:
+            verdict = self.tracker.follow(seen)
+            return verdict, None if verdict.finding is NO_BREAK else self._repeats.claim_of(seen)
+
+        verdict, claim = await asyncio.to_thread(work)
+        if claim and self._redis_answers:
+            try:
+                other = await self._repeats.swap(seen, claim)
+            except REDIS_ERRORS:
+                # Until a write succeeds, so that breaks do not each wait for a timeout.
+                self._redis_answers, other = False, None
+            changed = verdict.shared
+            if (
+                other
+                and changed is not None
+                and await asyncio.to_thread(covers, other, seen, changed)
+            ):
+                verdict.finding = NO_BREAK
+        return verdict
+
+    def _record(self, note: Note, seen: Seen, verdict: Verdict) -> None:
         about, turn = self._ledger.record(note, seen, verdict)
         self._unwritten.append((about, turn))
         self.saved_tokens += turn.stabiliser_saved
-        if turn.cause is not Cause.NONE:
+        if turn.broke:
             self.breaks[turn.cause] += 1
             self.lost[turn.cause] += turn.tokens_lost
 
@@ -146,6 +178,7 @@ class Recorder:
         try:
             await self.store.write(records)
             self.counts["recorded"] += len(records)
+            self._redis_answers = True
         except REDIS_ERRORS as error:
             # A write that timed out may have been applied, so it is not tried again.
             if not self.counts["unsaved"]:

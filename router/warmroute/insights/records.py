@@ -1,25 +1,28 @@
 """What is kept of a turn and a conversation. None of it is prompt text, apart from tool names."""
 
+from collections.abc import Sequence
+from itertools import zip_longest
 from operator import attrgetter
-from typing import NamedTuple
 
 import msgspec
 
 from warmroute.insights.accounting import Tokens
-from warmroute.insights.causes import Cause
+from warmroute.insights.causes import NO_BREAK, Cause
 
 # Sums by name. A name that is missing counts as 0.
 Totals = dict[str, float]
+# The same in the order of `COLUMNS`, as they are added up and stored. It may end early.
+Row = Sequence[float]
 
 
-class Candidate(NamedTuple):
+class Candidate(msgspec.Struct, array_like=True, gc=False):
     worker: str
     # In seconds under the default policy. None if the worker was not open to the request.
     score: float | None
     cached_tokens: int
 
 
-class Turn(msgspec.Struct, array_like=True):
+class Turn(msgspec.Struct, array_like=True, gc=False):
     time: float
     kind: str
     tokens: Tokens
@@ -44,8 +47,12 @@ class Turn(msgspec.Struct, array_like=True):
     # The chosen worker first, then its closest rivals.
     candidates: list[Candidate]
 
+    @property
+    def broke(self) -> bool:
+        return self.cause is not NO_BREAK.cause
 
-class About(msgspec.Struct, array_like=True):
+
+class About(msgspec.Struct, array_like=True, gc=False):
     """A conversation as of its last turn."""
 
     id: str
@@ -75,22 +82,29 @@ SUMMED = (
     "break_cost",
 )
 _summed = attrgetter(*SUMMED)
-_NAMES = ("turns", *Tokens._fields, *SUMMED)
+_CAUSES = list(Cause)
+COLUMNS = (
+    *("turns", "timed", "ttft", *Tokens._fields, *SUMMED, "breaks"),
+    *(f"{kind}:{cause}" for cause in _CAUSES for kind in ("n", "lost")),
+)
 
 
-def totals_of(turns: list[Turn]) -> Totals:
-    columns = zip(*[(1, *turn.tokens, *_summed(turn)) for turn in turns], strict=True)
-    totals: Totals = {
-        name: value for name, value in zip(_NAMES, map(sum, columns), strict=True) if value
-    }
-    if timed := [turn.ttft for turn in turns if turn.ttft is not None]:
-        totals |= {"timed": len(timed), "ttft": sum(timed)}
-    for turn in turns:
-        if turn.cause is not Cause.NONE:
-            add(totals, {"breaks": 1, f"n:{turn.cause}": 1, f"lost:{turn.cause}": turn.tokens_lost})
-    return totals
+def rounded(seconds: float, parts: int = 1000) -> float:
+    """Short in JSON, and several times faster than `round` with digits."""
+    return round(seconds * parts) / parts
 
 
-def add(totals: Totals, more: Totals) -> None:
-    for name, value in more.items():
-        totals[name] = totals.get(name, 0) + value
+def row_of(turn: Turn) -> Row:
+    row = (1, 0, 0) if turn.ttft is None else (1, 1, turn.ttft)
+    sums = (*row, *turn.tokens, *_summed(turn))
+    if not turn.broke:
+        return sums
+    return (*sums, 1, *(0, 0) * _CAUSES.index(turn.cause), 1, turn.tokens_lost)
+
+
+def summed(rows: Sequence[Row]) -> Row:
+    return rows[0] if len(rows) == 1 else [*map(sum, zip_longest(*rows, fillvalue=0))]
+
+
+def totals_of(row: Row) -> Totals:
+    return {name: value for name, value in zip(COLUMNS, row, strict=False) if value}

@@ -6,6 +6,8 @@ _PROBE_TOKENS = 16
 _PROBE_OFFSETS = (32, 128, 512)
 _SEARCH_TOKENS = 2048
 _LEAST_TOKENS = 128
+# Runs are followed no further, which keeps the copies short.
+_MOST_BYTES = 4 << 20
 
 
 def could_share(other: bytes, packed: bytes) -> int:
@@ -16,7 +18,8 @@ def could_share(other: bytes, packed: bytes) -> int:
         probe = other[start : start + _PROBE_TOKENS * TOKEN_BYTES]
         found = packed.find(probe, differs * TOKEN_BYTES, start + _SEARCH_TOKENS * TOKEN_BYTES)
         if probe and found >= 0 and found % TOKEN_BYTES == 0:
-            run = shared_tokens(other[start:], packed[found:])
+            rests = other[start : start + _MOST_BYTES], packed[found : found + _MOST_BYTES]
+            run = shared_tokens(*rests)
             if run >= _LEAST_TOKENS:
                 return found // TOKEN_BYTES + run
     return 0

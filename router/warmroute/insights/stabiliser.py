@@ -26,7 +26,7 @@ class Stabiliser:
         assert call.api
         edits = _without_billing(body) if BILLING_HEADER.encode() in call.raw else {}
         if (tools := body.get("tools")) and call.api is not Api.COMPLETIONS:
-            who = identify(call.request.headers, body.get("cache_salt"), call.raw, call.names)
+            who = identify(call.request.headers, body.get("cache_salt"), call.hints)
             key = who.key if who.exclusive else who.key ^ opening(call.api, body)
             if (order := self._order(key, [*map(_name, tools)])) != sorted(order):
                 edits["tools"] = [tools[at] for at in order]

@@ -8,8 +8,17 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 from redis.asyncio import Redis
 
-from warmroute.insights.causes import Cause
-from warmroute.insights.records import About, Break, Totals, Turn, add, totals_of
+from warmroute.insights.records import (
+    COLUMNS,
+    About,
+    Break,
+    Row,
+    Totals,
+    Turn,
+    row_of,
+    summed,
+    totals_of,
+)
 
 # The braces keep all keys in one slot of a cluster.
 PREFIX = "warmroute:1:{insights}:"
@@ -29,32 +38,48 @@ class Limits(NamedTuple):
     clients_per_hour: int = 64
 
 
+# A command costs far more than its arguments do, so each hash and set gets one for the whole batch.
 _WRITE = """
 local batch = cmsgpack.unpack(ARGV[1])
 local prefix, limits = KEYS[1], batch.limits
 local about, totals, stored = prefix .. 'about', prefix .. 'totals', prefix .. 'stored'
 local recent, lost = prefix .. 'recent', prefix .. 'lost'
 
-local function add(key, field, more)
-  local packed = redis.call('HGET', key, field)
+local function plus(packed, more)
   local sums = packed and cmsgpack.unpack(packed) or {}
-  for name, value in pairs(more) do sums[name] = (sums[name] or 0) + value end
-  redis.call('HSET', key, field, cmsgpack.pack(sums))
+  for at = 1, #more do
+    local value = more[at]
+    if value ~= 0 or not sums[at] then sums[at] = (sums[at] or 0) + value end
+  end
   return sums
 end
 
-local count = tonumber(redis.call('GET', stored)) or 0
-for _, entry in ipairs(batch.conversations) do
-  local id, seen, text, more, turns = unpack(entry)
-  local sums, list = add(totals, id, more), prefix .. 'turns:' .. id
-  redis.call('HSET', about, id, text)
-  redis.call('ZADD', recent, seen, id)
-  redis.call('ZADD', lost, sums.tokens_lost or 0, id)
-  local most = limits.turns_per_conversation
-  if redis.call('RPUSH', list, unpack(turns)) > most then redis.call('LTRIM', list, -most, -1) end
-  redis.call('EXPIRE', list, limits.seconds)
-  count = count + math.min(sums.turns, most) - math.min(sums.turns - more.turns, most)
+local function add(key, field, more)
+  redis.call('HSET', key, field, cmsgpack.pack(plus(redis.call('HGET', key, field), more)))
 end
+
+local count = tonumber(redis.call('GET', stored)) or 0
+local ids, most, lifetime = batch.ids, limits.turns_per_conversation, tostring(limits.seconds)
+local before = redis.call('HMGET', totals, unpack(ids))
+local texts, rows, times, losses = {}, {}, {}, {}
+for at, id in ipairs(ids) do
+  local seen, text, more, turns = unpack(batch.conversations[at])
+  local sums, list = plus(before[at], more), prefix .. 'turns:' .. id
+  texts[2 * at - 1], texts[2 * at] = id, text
+  rows[2 * at - 1], rows[2 * at] = id, cmsgpack.pack(sums)
+  times[2 * at - 1], times[2 * at] = seen, id
+  if more[batch.lost] > 0 or not before[at] then
+    losses[#losses + 1] = sums[batch.lost]
+    losses[#losses + 1] = id
+  end
+  if redis.call('RPUSH', list, unpack(turns)) > most then redis.call('LTRIM', list, -most, -1) end
+  redis.call('EXPIRE', list, lifetime)
+  count = count + math.min(sums[1], most) - math.min(sums[1] - more[1], most)
+end
+redis.call('HSET', about, unpack(texts))
+redis.call('HSET', totals, unpack(rows))
+redis.call('ZADD', recent, unpack(times))
+if #losses > 0 then redis.call('ZADD', lost, unpack(losses)) end
 
 for _ = 1, 2000 do
   local oldest = redis.call('ZRANGE', recent, 0, 0, 'WITHSCORES')
@@ -63,8 +88,8 @@ for _ = 1, 2000 do
   if count <= limits.turns and tonumber(oldest[2]) > batch.now - limits.seconds
     and redis.call('ZCARD', recent) <= limits.conversations then break end
   local packed = redis.call('HGET', totals, id)
-  local turns = packed and cmsgpack.unpack(packed).turns or 0
-  count = count - math.min(turns, limits.turns_per_conversation)
+  local turns = packed and cmsgpack.unpack(packed)[1] or 0
+  count = count - math.min(turns, most)
   redis.call('DEL', prefix .. 'turns:' .. id)
   for _, key in ipairs({about, totals}) do redis.call('HDEL', key, id) end
   for _, key in ipairs({recent, lost}) do redis.call('ZREM', key, id) end
@@ -88,12 +113,19 @@ end
 """
 
 _read_about = msgspec.json.Decoder(About).decode
-_read_totals = msgspec.msgpack.Decoder(dict[str, int | float]).decode
+_read_row = msgspec.msgpack.Decoder(list[int | float]).decode
+_encode = msgspec.json.Encoder().encode
+# Lua counts from 1.
+_LOST_COLUMN = COLUMNS.index("tokens_lost") + 1
 
 
-def _text(record: msgspec.Struct) -> str:
+def _read_totals(packed: bytes) -> Totals:
+    return totals_of(_read_row(packed))
+
+
+def _text(record: msgspec.Struct | float) -> str:
     """Redis's msgpack has no binary type."""
-    return msgspec.json.encode(record).decode()
+    return _encode(record).decode()
 
 
 class Store:
@@ -105,48 +137,50 @@ class Store:
         self._write = redis.register_script(_WRITE)
 
     async def write(self, records: Sequence[tuple[About, Turn]]) -> None:
-        """One round trip. Turns count towards the hour and step in which they are written."""
-        latest = {about.id: about for about, _ in records}
-        turns: defaultdict[str, list[Turn]] = defaultdict(list)
-        by_client: defaultdict[str, list[Turn]] = defaultdict(list)
+        """One round trip, for a few hundred at most. Turns count in the hour of their writing."""
+        latest: dict[str, tuple[About, list[Row], list[str]]] = {}
+        by_client: defaultdict[str, list[Row]] = defaultdict(list)
         for about, turn in records:
-            turns[about.id].append(turn)
-            by_client[about.client].append(turn)
-        clients = {client: totals_of(theirs) for client, theirs in by_client.items()}
-        overall: Totals = {}
-        for totals in clients.values():
-            add(overall, totals)
+            by_client[about.client].append(row := row_of(turn))
+            _, rows, texts = latest.get(about.id) or (about, [], [])
+            rows.append(row)
+            texts.append(_text(turn))
+            latest[about.id] = about, rows, texts
+        clients = {client: summed(rows) for client, rows in by_client.items()}
         now = int(time.time())
         batch = {
             "limits": self.limits._asdict(),
             "now": now,
             "hour": str(now // _HOUR),
             "step": str(now - now % STEP_SECONDS),
+            "lost": _LOST_COLUMN,
+            "ids": list(latest),
+            # Lua is slow to turn a number into the text that a command takes.
             "conversations": [
-                (key, about.last_seen, _text(about), totals_of(own), [*map(_text, own)])
-                for (key, about), own in zip(latest.items(), turns.values(), strict=True)
+                (_text(about.last_seen), _text(about), summed(rows), texts)
+                for about, rows, texts in latest.values()
             ],
             "clients": clients,
-            "all": overall,
+            "all": summed(list(clients.values())),
             "breaks": [
                 (turn.tokens.recomputed, _text(Break(about, turn)))
                 for about, turn in records
-                if turn.cause is not Cause.NONE
+                if turn.broke
             ],
         }
         await self._write(keys=[PREFIX], args=[msgspec.msgpack.encode(batch)])
 
-    async def clients(self) -> dict[str, Totals]:
-        merged: defaultdict[str, Totals] = defaultdict(dict)
+    async def clients(self) -> dict[str, Row]:
+        rows: defaultdict[bytes, list[Row]] = defaultdict(list)
         for hour in await self._hourly("clients", self.limits.seconds, "hgetall"):
-            for client, totals in hour.items():
-                add(merged[client.decode()], _read_totals(totals))
-        return merged
+            for client, packed in hour.items():
+                rows[client].append(_read_row(packed))
+        return {client.decode(): summed(hours) for client, hours in rows.items()}
 
-    async def timeline(self) -> dict[int, Totals]:
+    async def timeline(self) -> dict[int, Row]:
         """At least the last hour's, by the Unix time at which each step begins."""
         hours = await self._hourly("timeline", _HOUR, "hgetall")
-        return {int(at): _read_totals(totals) for hour in hours for at, totals in hour.items()}
+        return {int(at): _read_row(packed) for hour in hours for at, packed in hour.items()}
 
     async def breaks(self, count: int) -> list[Break]:
         """Those that recomputed most."""

@@ -1,76 +1,53 @@
 """Finds the turn that a request follows, and what its client changed since.
 
-An appended turn is found by its block keys and confirmed by comparing tokens. Bodies are parsed
-only when that fails. One caller at a time.
+An appended turn is recognised by one block key and its last few tokens. Bodies are parsed only when
+that fails. One caller at a time.
 """
 
 from collections import OrderedDict
-from collections.abc import Sequence
-from contextlib import suppress
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator
 from itertools import chain, islice
 from random import Random
-from typing import Literal, NamedTuple
 
-import msgspec
+from xxhash import xxh3_64_intdigest
 
-from warmroute.api import Api
-from warmroute.insights import relation
 from warmroute.insights.causes import NO_BREAK, Cause, Finding
-from warmroute.insights.diagnosis import ENDING_TOKENS, diagnose
-from warmroute.insights.history import Alignment
+from warmroute.insights.helper import Helper, is_heavy
 from warmroute.insights.identity import Identity
-from warmroute.insights.outline import Outline, outline
+from warmroute.insights.judge import (
+    Earlier,
+    Glance,
+    Ruling,
+    Sent,
+    glance,
+    judge,
+    judge_summary,
+    shared_afresh,
+)
+from warmroute.insights.seen import Seen, Verdict
 from warmroute.insights.sharing import could_share
-from warmroute.insights.threads import Kept, Thread, Threads, Visit, ending_of
-from warmroute.prompt.encoder import MALFORMED, Encoder
-from warmroute.prompt.errors import Unsupported
+from warmroute.insights.threads import Thread, Threads
+from warmroute.prompt.encoder import Encoder
 from warmroute.prompt.keys import TOKEN_BYTES, shared_tokens
 
 _CANDIDATES = 6
 _SEARCHED_THREADS = 256
+# What may be done on the event loop, or in a thread without letting go of the GIL.
 _PARSED_INLINE_BYTES = 32_768
+_KEYS_AT_ONCE = 4096
 _MAX_ENDINGS = 8
 _MAX_OPENERS = 256
 # All marks share one table. These keep their kinds apart.
 _OF_OPENING, _OF_NAME, _OF_CONVERSATION = 1, 2, 3
+_FORGOTTEN = Finding(Cause.UNKNOWN, "", "the previous request was no longer in memory")
 
-# A side request is a fork, a sub-agent or any other that leaves the last turn behind.
-Kind = Literal["first", "next", "side"]
-
-
-@dataclass(frozen=True, slots=True)
-class Seen:
-    """A request whose prompt a worker has computed."""
-
-    identity: Identity
-    request: Kept
-    model: tuple[str, str | None]
-    exact: bool
-    keys: Sequence[int]
-    opening: int
-    visit: Visit
-    encoder: Encoder | None
-
-
-class Verdict(NamedTuple):
-    """Counts are in the worker's tokens."""
-
-    conversation: int
-    kind: Kind
-    finding: Finding = NO_BREAK
-    previous: Visit | None = None
-    # Leading tokens in common with the previous turn; None if they cannot be compared.
-    shared: int | None = None
-    # For a first turn: how far it could share another conversation's prefix.
-    shareable: int = 0
-    # What `shared` would have been without the stabiliser.
-    shared_unedited: int | None = None
+Judge = Callable[[Sent, Identity, list[Earlier], Encoder | None], Ruling | None]
 
 
 class Tracker:
-    def __init__(self, max_bytes: int, rng: Random) -> None:
+    def __init__(self, max_bytes: int, helper: Helper, rng: Random) -> None:
         self.threads = Threads(max_bytes)
+        self._helper = helper
         self._rng = rng
         # Generation prompts that a next turn was seen to spell otherwise.
         self._endings = [b""]
@@ -81,198 +58,182 @@ class Tracker:
         """None if it takes `follow`, which may be slow."""
         identity, request = seen.identity, seen.request
         if identity.aside:
-            return Verdict(identity.key if identity.name else self._new_id(), "side")
-        if found := self._extended(seen):
+            return Verdict(identity.key if identity.name else self._rng.getrandbits(64), "side")
+        if seen.follow_up:
+            # Its history is on the worker, where no client can edit it.
+            first = [] if identity.exclusive else self.threads.under(_chain_mark(seen))
+            return Verdict(first[-1].conversation if first else self._new_id(seen), "next")
+        if found := self._extended(seen, _KEYS_AT_ONCE):
             thread, shared = found
             if request.unedited or (thread.kept and thread.kept.unedited):
                 return None
             return self._advance(seen, thread, NO_BREAK, shared)
-        if not any(self.threads.marked(self._kin(seen))) and _plainly_new(request):
-            return self._begin(seen)
+        # A small first turn is not worth a hand-over to another thread.
+        if len(request.raw) <= _PARSED_INLINE_BYTES and not self._kin(seen):
+            plain = identity.name or glance((request.api, request.raw)) == Glance(lone=True)
+            return self._begin(seen) if plain else None
         return None
 
     def follow(self, seen: Seen) -> Verdict:
-        if found := self._extended(seen):
+        if found := self._extended(seen, len(seen.keys)):
             return self._advance(seen, found[0], NO_BREAK, found[1])
-        identity = seen.identity
-        after = _outline(seen.request)
-        kin = set(chain.from_iterable(self.threads.marked(self._kin(seen))))
+        identity, request, kin = seen.identity, seen.request, self._kin(seen)
+        if identity.name and not kin:
+            return self._begin(seen)
+        first = Glance() if is_heavy([request.raw]) else glance((request.api, request.raw))
+        packed = request.prompt.packed
         # A lone message that continues anything is its opening, and so finds it as kin.
-        lone = after and len(after.history) == 1 and after.api is not Api.COMPLETIONS
-        carried_on = (
-            set() if lone else self.threads.ending_within(identity.key, seen.request.packed)
-        )
+        carried_on = set() if first.lone else self.threads.ending_within(identity.key, packed)
         ranked = sorted(
             carried_on | kin,
             key=lambda thread: ((thread in carried_on) + (thread in kin), thread.visit.ended),
             reverse=True,
         )[:_CANDIDATES]
-        # With `previous_response_id` the history is on the worker, where no client can edit it.
-        if after and after.body.get("previous_response_id") and identity.exclusive:
-            return Verdict(identity.key, "next")
-        pairs = [
-            (thread, Alignment(before, after))
-            for thread in ranked
-            if after and thread.kept and (before := _outline(thread.kept))
-        ]
-        if going_on := [pair for pair in pairs if relation.continues(pair[1], identity)]:
-            return self._compare(seen, *max(going_on, key=lambda pair: _closeness(seen, *pair)))
+        ruled = self._ask(judge, seen, {t: _shared(t, packed) for t in ranked if t.kept})
+        if ruled and ruled[1].continues:
+            return self._carry_out(seen, *ruled)
         for thread in ranked:
             if not thread.kept and thread in kin and thread in carried_on:
-                finding = Finding(Cause.UNKNOWN, "", "the previous request was no longer in memory")
-                return self._advance(seen, thread, finding, None)
-        summary = (
-            after if after and not identity.name and relation.opens_with_summary(after) else None
-        )
-        if summary and (source := self._summarised(seen, summary)):
-            return self._compare(seen, *source)
-        if identity.exclusive and kin:
-            return self._begin(seen, identity.key)
-        return self._begin(
-            seen, next((t.conversation for t, a in pairs if relation.shares_a_past(a)), None)
-        )
+                return self._advance(seen, thread, _FORGOTTEN, None)
+        if first.summary and not identity.name:
+            alike = self._with_most_in_common(identity.key, packed)
+            if source := self._ask(judge_summary, seen, alike):
+                return self._carry_out(seen, *source)
+        if identity.exclusive:
+            return self._branch(seen, identity.key)
+        return self._branch(seen, ruled[0].conversation) if ruled else self._begin(seen)
 
-    def _kin(self, seen: Seen) -> list[int]:
-        """Marks that outlast edits: the opening message, and the conversation's name."""
-        key = seen.identity.key
-        return [key ^ seen.opening ^ _OF_OPENING, *([key ^ _OF_NAME] if seen.identity.name else [])]
+    def _kin(self, seen: Seen) -> set[Thread]:
+        return set(chain.from_iterable(self.threads.marked(_lasting_marks(seen))))
 
-    def _extended(self, seen: Seen) -> tuple[Thread, int] | None:
-        packed, base = seen.request.packed, seen.identity.key ^ seen.opening
-        for threads in self.threads.marked(chain(map(base.__xor__, reversed(seen.keys)), [base])):
+    def _extended(self, seen: Seen, reach: int) -> tuple[Thread, int] | None:
+        """The longest thread that the request begins with, up to `reach` blocks from its end."""
+        base = seen.identity.key ^ seen.opening
+        kin = self.threads.under(base ^ _OF_OPENING)
+        if len(kin) == 1 and (shared := kin[0].shared_with(seen, self._endings)) is not None:
+            return kin[0], shared
+        for threads in self._by_tip(seen, base, reach):
             best: tuple[Thread, int] | None = None
             for thread in threads:
-                if thread.model == seen.model and not (best and best[0].tokens > thread.tokens):
-                    shared = thread.shared_with(packed, self._endings)
+                if not (best and best[0].tokens > thread.tokens):
+                    shared = thread.shared_with(seen, self._endings)
                     best = best if shared is None else (thread, shared)
             if best:
-                return None if self._overtaken(best[0], base ^ _OF_OPENING) else best
+                return None if _overtaken(best[0], kin) else best
         return None
 
-    def _overtaken(self, thread: Thread, mark: int) -> bool:
-        """Its conversation has gone further since, so the request may be an edit of that."""
-        return any(
-            other.conversation == thread.conversation
-            and other.tokens > thread.tokens
-            and other.visit.ended > thread.visit.ended
-            for others in self.threads.marked([mark])
-            for other in others
-        )
+    def _by_tip(self, seen: Seen, base: int, reach: int) -> Iterator[list[Thread]]:
+        """Those whose tips are blocks of the request, the last first."""
+        keys = reversed(seen.keys)
+        for _ in range(0, min(reach, len(seen.keys)), _KEYS_AT_ONCE):
+            yield from self.threads.marked(map(base.__xor__, islice(keys, _KEYS_AT_ONCE)))
+        if reach >= len(seen.keys):
+            yield self.threads.under(base)
 
-    def _summarised(self, seen: Seen, summary: Outline) -> tuple[Thread, Alignment] | None:
-        """A summary that keeps nothing is known by its head, if only one conversation has that."""
-        shared = {
-            thread: shared_tokens(thread.kept.packed, seen.request.packed)
-            for thread in islice(self.threads.newest(), _SEARCHED_THREADS)
-            if thread.kept and thread.owner == seen.identity.key
-        }
-        pairs = [
-            (thread, aligned)
-            for thread in sorted(shared, key=lambda thread: -shared[thread])[:_CANDIDATES]
-            if thread.kept and (before := _outline(thread.kept))
-            if relation.could_be_summarised(aligned := Alignment(before, summary))
+    def _with_most_in_common(self, owner: int, packed: bytes) -> dict[Thread, int]:
+        newest = islice(self.threads.newest(), _SEARCHED_THREADS)
+        shared = [(thread, _shared(thread, packed)) for thread in newest if thread.owner == owner]
+        return dict(sorted(shared, key=lambda pair: -pair[1])[:_CANDIDATES])
+
+    def _ask(
+        self, ask: Judge, seen: Seen, shared: dict[Thread, int]
+    ) -> tuple[Thread, Ruling] | None:
+        """`shared` has the threads to choose from, with the tokens that each has in common."""
+        earlier = [
+            Earlier(
+                (thread.kept.api, thread.kept.raw),
+                thread.conversation,
+                count,
+                thread.tokens - count,
+                thread.model == seen.model,
+                thread.exact == seen.exact,
+            )
+            for thread, count in shared.items()
+            if thread.kept
         ]
-        return pairs[0] if len({thread.conversation for thread, _ in pairs}) == 1 else None
+        if not earlier:
+            return None
+        sent, encoder = (seen.request.api, seen.request.raw), seen.encoder if seen.exact else None
+        bodies = [sent[1], *(each.sent[1] for each in earlier)]
+        ruling = self._helper.run(bodies, ask, sent, seen.identity, earlier, encoder)
+        return (list(shared)[ruling.at], ruling) if ruling else None
 
-    def _compare(self, seen: Seen, thread: Thread, aligned: Alignment) -> Verdict:
-        assert thread.kept
-        shared: int | None
-        if thread.model != seen.model:
-            finding, shared = Finding(Cause.MODEL, "model", "the model or adapter changed"), 0
-        elif thread.exact != seen.exact:
-            finding, shared = NO_BREAK, None
-        else:
-            shared = shared_tokens(thread.kept.packed, seen.request.packed)
-            lost = thread.tokens - shared
-            finding = diagnose(aligned, lost, seen.encoder if seen.exact else None)
-            if finding is NO_BREAK and not aligned.edited and 0 < lost <= ENDING_TOKENS:
-                ending = thread.kept.packed[shared * TOKEN_BYTES :]
-                others = [known for known in self._endings[1:] if known != ending]
-                self._endings = [b"", ending, *others][:_MAX_ENDINGS]
-        # The same history under another head may be a twin, whose original will be back.
-        # So may one under quite other instructions, such as a request for a title.
-        twin = finding is not NO_BREAK and not aligned.edited
-        twin = twin and not (aligned.grown and relation.same_instructions(aligned))
-        return self._advance(seen, thread, finding, shared, replace=not twin)
+    def _carry_out(self, seen: Seen, last: Thread, ruling: Ruling) -> Verdict:
+        if ruling.respelled and ruling.shared is not None:
+            ending = last.ending[(ruling.shared - last.tokens) * TOKEN_BYTES :]
+            others = [known for known in self._endings[1:] if known != ending]
+            self._endings = [b"", ending, *others][:_MAX_ENDINGS]
+        # A copy from the helper is equal to NO_BREAK, but is not it.
+        finding = NO_BREAK if ruling.finding == NO_BREAK else ruling.finding
+        return self._advance(seen, last, finding, ruling.shared, replace=not ruling.twin)
 
     def _advance(
         self, seen: Seen, last: Thread, finding: Finding, shared: int | None, replace: bool = True
     ) -> Verdict:
-        unedited = _shared_unedited(last.kept, seen)
+        old, new, unedited = last.kept, seen.request, None
+        if old and (old.unedited or new.unedited):
+            before, after = ((kept.api, kept.unedited or kept.raw) for kept in (old, new))
+            bodies = before[1], after[1]
+            unedited = self._helper.run(bodies, shared_afresh, before, after, seen.encoder)
         if replace:
             self.threads.remove(last)
         self._add(seen, last.conversation)
         if shared is not None and not seen.exact:
             shared = shared * last.visit.prompt_tokens // max(last.tokens, 1)
-        return Verdict(last.conversation, "next", finding, last.visit, shared, 0, unedited)
+        return Verdict(last.conversation, "next", finding, last.visit, shared, unedited)
 
-    def _begin(self, seen: Seen, within: int | None = None) -> Verdict:
-        identity = seen.identity
-        if within is not None:
-            self._add(seen, within)
-            return Verdict(within, "side")
-        thread = self._add(seen, identity.key if identity.exclusive else self._new_id())
-        family = identity.tenant, identity.client
-        others = next(self.threads.marked([self._openers.pop(family, 0) ^ _OF_CONVERSATION]), [])
-        self._openers[family] = thread.conversation
+    def _branch(self, seen: Seen, conversation: int) -> Verdict:
+        self._add(seen, conversation)
+        return Verdict(conversation, "side")
+
+    def _begin(self, seen: Seen) -> Verdict:
+        conversation = self._new_id(seen)
+        self._add(seen, conversation)
+        family = seen.identity.tenant, seen.identity.client
+        others = self.threads.under(self._openers.pop(family, 0) ^ _OF_CONVERSATION)
+        self._openers[family] = conversation
         if len(self._openers) > _MAX_OPENERS:
             self._openers.popitem(last=False)
         shareable = 0
         if others and seen.exact and others[-1].model == seen.model and (kept := others[-1].kept):
-            shareable = could_share(kept.packed, seen.request.packed)
-        return Verdict(thread.conversation, "first", shareable=shareable)
+            shareable = could_share(kept.prompt.packed, seen.request.prompt.packed)
+        return Verdict(conversation, "first", shareable=shareable)
 
-    def _add(self, seen: Seen, conversation: int) -> Thread:
-        packed, key = seen.request.packed, seen.identity.key
-        base = key ^ seen.opening
-        # The last block may hold the generation prompt, so the one before it is a mark too.
-        tips = [*([0] if len(seen.keys) < 2 else []), *seen.keys[-2:]]
-        marks = {*map(base.__xor__, tips), *self._kin(seen), conversation ^ _OF_CONVERSATION}
-        thread = Thread(
-            key,
-            conversation,
-            seen.model,
-            seen.exact,
-            seen.visit,
-            len(packed) // TOKEN_BYTES,
-            ending_of(packed),
-            marks,
-            seen.request,
-        )
-        self.threads.add(thread)
-        return thread
+    def _add(self, seen: Seen, conversation: int) -> None:
+        thread, marks = Thread(seen, conversation), _lasting_marks(seen)
+        marks += (thread.owner ^ seen.opening ^ thread.tip, conversation ^ _OF_CONVERSATION)
+        if seen.chain:
+            marks.append(_chain_mark(seen))
+        self.threads.add(thread, marks)
 
-    def _new_id(self) -> int:
-        return self._rng.getrandbits(64)
+    def _new_id(self, seen: Seen) -> int:
+        """Where there is anything to go by, every replica comes to the same one."""
+        if seen.identity.exclusive:
+            return seen.identity.key
+        return _chain_mark(seen) if seen.chain else self._rng.getrandbits(64)
 
 
-def _plainly_new(request: Kept) -> bool:
-    """A small first turn, which is not worth a hand-over to another thread."""
-    if len(request.raw) > _PARSED_INLINE_BYTES or request.api is Api.COMPLETIONS:
-        return False
-    parsed = _outline(request)
-    return bool(parsed and len(parsed.history) == 1 and not relation.opens_with_summary(parsed))
+def _lasting_marks(seen: Seen) -> list[int]:
+    """Marks that outlast edits: the opening message, and the conversation's name."""
+    key = seen.identity.key
+    opening = key ^ seen.opening ^ _OF_OPENING
+    return [opening, key ^ _OF_NAME] if seen.identity.name else [opening]
 
 
-def _closeness(seen: Seen, thread: Thread, aligned: Alignment) -> tuple[int, ...]:
+def _chain_mark(seen: Seen) -> int:
+    return xxh3_64_intdigest(seen.chain.encode(), seen.identity.key)
+
+
+def _overtaken(thread: Thread, kin: list[Thread]) -> bool:
+    """Its conversation has gone further since, so the request may be an edit of that."""
+    return any(
+        other.conversation == thread.conversation
+        and other.tokens > thread.tokens
+        and other.visit.ended > thread.visit.ended
+        for other in kin
+    )
+
+
+def _shared(thread: Thread, packed: bytes) -> int:
     assert thread.kept
-    shared = shared_tokens(thread.kept.packed, seen.request.packed)
-    return aligned.same, shared, aligned.grown, relation.carried(aligned)
-
-
-def _outline(request: Kept) -> Outline | None:
-    with suppress(*MALFORMED):
-        return outline(request.api, msgspec.json.decode(request.raw))
-    return None
-
-
-def _shared_unedited(last: Kept | None, seen: Seen) -> int | None:
-    if last and seen.encoder and (last.unedited or seen.request.unedited):
-        with suppress(Unsupported):
-            old, new = (
-                seen.encoder.encode(kept.api, msgspec.json.decode(kept.unedited or kept.raw)).packed
-                for kept in (last, seen.request)
-            )
-            shared = shared_tokens(old, new)
-            return shared if len(old) // TOKEN_BYTES - shared > ENDING_TOKENS else None
-    return None
+    return shared_tokens(thread.kept.prompt.packed, packed)
