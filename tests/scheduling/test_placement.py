@@ -3,6 +3,7 @@
 import subprocess
 import sys
 from collections import Counter
+from random import Random
 
 import pytest
 
@@ -207,3 +208,20 @@ def test_a_worker_whose_running_requests_fill_its_memory_loses_despite_a_hit():
     for ticket in running:
         fleet.scheduler.release(ticket, True, None, fleet.now)
     assert before - load.shared_tokens == 30_000 // 64 * 64
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_a_worker_that_has_had_short_turns_is_not_taken_for_a_faster_one(seed):
+    """A CPU is 20 times slower than the reference on a short turn, and 140 times on a long one."""
+    fleet, rng = Fleet(capacity=8000), Random(seed)
+    histories, homes = [text(1210) for _ in range(10)], [set() for _ in range(10)]
+    for number in rng.sample(list(range(10)) * 5, 50):
+        tokens = len(history := histories[number])
+        ticket = fleet.start(history, opening=number + 1)
+        fleet.now += 0.15 + 0.0056 * (tokens - ticket.cached_tokens)
+        fleet.scheduler.first_token(ticket, fleet.now)
+        fleet.now += 0.6
+        fleet.scheduler.release(ticket, True, Usage(tokens, ticket.cached_tokens, 8), fleet.now)
+        history += text(60)
+        homes[number].add(ticket.target.name)
+    assert all(len(visited) == 1 for visited in homes)

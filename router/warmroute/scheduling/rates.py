@@ -15,6 +15,7 @@ HELD_TOKEN_SECONDS = 4e-8
 
 _WINDOW = 48
 _FASTEST = 0.05
+_UNSORTED_SHARE = 0.1
 # A worker gets figures of its own only on clear evidence, or noise would tilt the balance.
 _OWN_SAMPLES = 12
 _OWN_RATIO = 1.5
@@ -35,33 +36,69 @@ class Gauge:
     def __init__(self) -> None:
         self.scale = 1.0
         self.samples: deque[tuple[float, float]] = deque(maxlen=_WINDOW)
+        self._weight = self._unsorted = 0.0
 
-    def observe(self, work: float, seconds: float) -> None:
-        self.samples.append((seconds / work, work))
-        below = sum([weight for _, weight in self.samples]) / 2
+    def observe(self, ratio: float, work: float) -> None:
+        self.samples.append((ratio, work))
+        self._unsorted += max(work, self._weight / _WINDOW)
+        # Sorting for every sample would be the dearest part of a turn.
+        if self._unsorted < _UNSORTED_SHARE * self._weight:
+            return
+        self._weight, self._unsorted = sum([weight for _, weight in self.samples]), 0.0
+        below = self._weight / 2
         for ratio, weight in sorted(self.samples):
             if (below := below - weight) <= 0:
                 self.scale = max(ratio, _FASTEST)
                 return
 
 
-class Speed:
-    """One gauge for the worker, and one for all workers of its model to fall back on."""
+class FleetSpeed:
+    """What all workers of a model have shown."""
 
-    def __init__(self, shared: Gauge) -> None:
-        self._shared = shared
+    def __init__(self) -> None:
+        self.level = Gauge()
+        self.relative = Gauge()
+        # By the work's power of two: how many samples, and the mean logarithm of their ratios.
+        self._usual: dict[int, tuple[int, float]] = {}
+
+    def observe(self, ratio: float, work: float, size: float) -> float | None:
+        """Returns the ratio as a multiple of what is usual for that size, once there is a usual."""
+        self.level.observe(ratio, work)
+        power, logarithm = math.frexp(size)[1], math.log(max(ratio, _FASTEST))
+        seen, usual = self._usual.get(power, (0, 0.0))
+        self._usual[power] = min(seen + 1, _WINDOW), usual + (logarithm - usual) / (seen + 1)
+        if not seen:
+            return None
+        self.relative.observe(relative := math.exp(logarithm - usual), work)
+        return relative
+
+
+class Speed:
+    """The fleet's, unless the worker clearly differs.
+
+    No machine has the reference's shape: a CPU is far slower for each token than for each request.
+    So only requests of like size are compared, or a run of short turns would look like speed.
+    """
+
+    def __init__(self, fleet: FleetSpeed) -> None:
+        self._level = fleet.level
+        self._fleet = fleet
         self._own = Gauge()
         self._known = False
 
     @property
     def scale(self) -> float:
-        own, shared = self._own.scale, self._shared.scale
-        return own if self._known and not 1 / _OWN_RATIO < own / shared < _OWN_RATIO else shared
+        if self._known:
+            factor = self._own.scale / self._fleet.relative.scale
+            if not 1 / _OWN_RATIO < factor < _OWN_RATIO:
+                return self._level.scale * factor
+        return self._level.scale
 
-    def observe(self, work: float, seconds: float) -> None:
-        self._own.observe(work, seconds)
-        self._shared.observe(work, seconds)
-        self._known = len(self._own.samples) >= _OWN_SAMPLES
+    def observe(self, work: float, seconds: float, fixed: float = 0.0) -> None:
+        """Besides `work`, the reference would spend `fixed` on a request of any size."""
+        if relative := self._fleet.observe(seconds / (work + fixed), work + fixed, work):
+            self._own.observe(relative, work + fixed)
+            self._known = len(self._own.samples) >= _OWN_SAMPLES
 
 
 class Loads:
@@ -89,8 +126,8 @@ class Loads:
 
 class ModelRates:
     def __init__(self) -> None:
-        self.prefill = Gauge()
-        self.decode = Gauge()
+        self.prefill = FleetSpeed()
+        self.decode = FleetSpeed()
         self.output_tokens = 200.0
         self.replies = 0
 
@@ -106,15 +143,13 @@ class Rates:
         return (_REQUEST_SECONDS + work) * self.prefill.scale
 
     def observe_prefill(self, work: float, seconds: float) -> None:
-        self.prefill.observe(_REQUEST_SECONDS + work, seconds)
+        self.prefill.observe(work, seconds, _REQUEST_SECONDS)
 
     def observe_whole(self, prefill: float, decode: float, seconds: float) -> None:
         """An unstreamed answer shows only the total, which speaks for its larger part."""
-        prefill += _REQUEST_SECONDS
-        if prefill * self.prefill.scale >= decode * self.decode.scale:
-            self.prefill.observe(prefill + decode, seconds)
-        else:
-            self.decode.observe(prefill + decode, seconds)
+        prefilling = (prefill + _REQUEST_SECONDS) * self.prefill.scale
+        larger = self.prefill if prefilling >= decode * self.decode.scale else self.decode
+        larger.observe(prefill + decode, seconds, _REQUEST_SECONDS)
 
     def observe_output(self, tokens: int) -> None:
         model = self.model
