@@ -17,7 +17,7 @@ def text(tokens):
 class Fleet:
     def __init__(self, workers=2, policy="warmroute", capacity=1_000_000, **limits):
         self.scheduler = Scheduler(POLICIES[policy](), Random(0), **limits)
-        self.targets = [self.scheduler.add_target(name) for name in "ABCDEFGH"[:workers]]
+        self.targets = [self.scheduler.add_target(chr(ord("A") + n)) for n in range(workers)]
         for target in self.targets:
             self.scheduler.reset_target(target, "m", 64, capacity)
         self.now = 0.0

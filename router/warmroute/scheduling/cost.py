@@ -31,6 +31,8 @@ _MOVE_SECONDS = 0.25
 
 
 class TimeCost:
+    shortlists = True
+
     def scores(self, choice: Choice) -> Sequence[float] | None:
         room = open_targets(choice) if choice.may_hold else None
         if room is not None and not any(room):
@@ -55,7 +57,7 @@ def _costs(choice: Choice) -> list[float]:
     excesses = excess_conversations(choice, tied * habits.returning)
     evictions = _evictions(choice, own, tied * after * habits.returning)
     crowding = _CROWD_WORK * max(habits.returning, _LEAST_WEIGHT)
-    link_delayed = _ALWAYS_DELAYED + _HELD_WEIGHT * choice.held / len(targets)
+    link_delayed = _ALWAYS_DELAYED + _HELD_WEIGHT * choice.held
     home = _warm_home(choice)
 
     costs = []

@@ -24,19 +24,24 @@ class Choice:
     targets: Sequence[Target]
     matches: Sequence[Match]
     plans: Sequence[Plan]
-    # How many requests for the model are held, and whether this one may be.
-    held: int
+    # How many requests for the model are held for each worker, and whether this one may be.
+    held: float
     may_hold: bool
     now: float
 
 
 class Policy(Protocol):
+    # Whether a shortlist of a large fleet is enough for it.
+    shortlists: bool
+
     def scores(self, choice: Choice) -> Sequence[float] | None:
         """One for each target: the lowest wins, ties at random. None holds the request."""
 
 
 class RoundRobin:
     """Takes the worker that has waited longest for a turn, which survives workers dropping out."""
+
+    shortlists = False
 
     def __init__(self) -> None:
         self._turn = 0
@@ -50,6 +55,8 @@ class RoundRobin:
 
 
 class LeastRequests:
+    shortlists = False
+
     def scores(self, choice: Choice) -> Sequence[float]:
         return [target.load.requests for target in choice.targets]
 

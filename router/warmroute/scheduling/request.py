@@ -72,6 +72,8 @@ class Request:
     targets: tuple[Target, ...]
     conversation: Conversation
     arrived: float
+    # Those of the targets that were looked at, and what each held then.
+    offered: Sequence[Target]
     matches: Sequence[Match]
     matched_at: float
     # Its place among those held.

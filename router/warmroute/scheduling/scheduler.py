@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from random import Random
 
 from warmroute.index.pool import PoolHints
-from warmroute.index.view import Index, Match
+from warmroute.index.view import Index
 from warmroute.scheduling import booking
 from warmroute.scheduling.conversations import Conversation, Conversations
 from warmroute.scheduling.cost import TimeCost
@@ -14,6 +14,7 @@ from warmroute.scheduling.load import Load
 from warmroute.scheduling.policies import Choice, LeastRequests, Policy, RoundRobin, lowest
 from warmroute.scheduling.rates import ModelRates, Rates
 from warmroute.scheduling.request import Job, Request, Ticket, Usage
+from warmroute.scheduling.shortlist import Shortlist
 from warmroute.scheduling.target import Target, Tiers
 from warmroute.scheduling.transfer import plan
 
@@ -54,6 +55,7 @@ class Scheduler:
         self._pools: defaultdict[int, PoolHints] = defaultdict(PoolHints)
         # By model.
         self._queues: defaultdict[str, HeldQueue] = defaultdict(HeldQueue)
+        self._shortlists: defaultdict[str, Shortlist] = defaultdict(Shortlist)
         self._rates: defaultdict[str, ModelRates] = defaultdict(ModelRates)
         self.conversations: defaultdict[str, Conversations] = defaultdict(Conversations)
 
@@ -91,14 +93,25 @@ class Scheduler:
         self, job: Job, targets: Sequence[Target], now: float, arrived: float | None = None
     ) -> Request:
         """`arrived` is for a retry, whose earlier wait counts towards `max_hold`."""
-        matches = self._lookup(job, targets, now)
-        conversations = self.conversations[job.model]
-        block_size = targets[0].cache.block_size
-        conversation = conversations.wake(matches[0].keys, block_size, job.opening, now)
+        lookup = self.index.lookup(job.prompt, job.adapter, job.salt)
+        conversations, cache = self.conversations[job.model], targets[0].cache
+        conversation = conversations.wake(
+            lookup.walk(cache).keys, cache.block_size, job.opening, now
+        )
         if conversation.marks:
             self.on_wake(job.model, conversation)
-        request = Request(job, tuple(targets), conversation, arrived or now, matches, now)
+        offered: Sequence[Target] = (targets := tuple(targets))
+        if self._policy.shortlists:
+            hinted = self._hinted.get(job.hint)
+            favourites = conversation.home, hinted.load if hinted else None
+            offered = self._shortlists[job.model].pick(targets, lookup, favourites)
+        matches = lookup.matches(offered, now)
+        request = Request(job, targets, conversation, arrived or now, offered, matches, now)
         choice = self._try_place(request, now)
+        if request.ticket is None and len(offered) < len(targets):
+            # Only the whole fleet can show that no worker has room.
+            self.retarget(request, targets, now)
+            choice = self._try_place(request, now)
         if request.ticket is None:
             queue = self._queues[job.model]
             # A tenant that fills the queue must not shut out the others, who may overfill it.
@@ -131,8 +144,9 @@ class Scheduler:
 
     def retarget(self, request: Request, targets: Sequence[Target], now: float) -> None:
         """Other workers are now open to a held request."""
-        request.targets = tuple(targets)
-        request.matches, request.matched_at = self._lookup(request.job, targets, now), now
+        lookup = self.index.lookup(request.job.prompt, request.job.adapter, request.job.salt)
+        request.targets = request.offered = tuple(targets)
+        request.matches, request.matched_at = lookup.matches(targets, now), now
 
     def withdraw(self, request: Request) -> None:
         """A held request is no longer wanted."""
@@ -157,12 +171,9 @@ class Scheduler:
             conversations.end(ticket.conversation)
         self.on_change()
 
-    def _lookup(self, job: Job, targets: Sequence[Target], now: float) -> list[Match]:
-        return self.index.lookup(job.prompt, job.adapter, job.salt).matches(targets, now)
-
     def _try_place(self, request: Request, now: float) -> Choice:
         """Gives the request a ticket, unless the policy holds it."""
-        job, targets, matches = request.job, request.targets, request.matches
+        job, targets, matches = request.job, request.offered, request.matches
         tokens, conversations = job.prompt.token_count, self.conversations[job.model]
         choice = Choice(
             tokens=tokens,
@@ -172,7 +183,7 @@ class Scheduler:
             targets=targets,
             matches=matches,
             plans=[plan(tokens, m, t, now) for m, t in zip(matches, targets, strict=True)],
-            held=len(self._queues[job.model]) + self.held_elsewhere,
+            held=(len(self._queues[job.model]) + self.held_elsewhere) / len(request.targets),
             may_hold=request.arrived > now - self._patience,
             now=now,
         )
@@ -180,7 +191,7 @@ class Scheduler:
             return choice
         if request.matched_at != now:
             # A lookup is too dear for every tick, so it is repeated only when it would matter.
-            self.retarget(request, targets, now)
+            self.retarget(request, request.targets, now)
             return self._try_place(request, now)
         request.ticket = ticket = booking.book(job, choice, scores, lowest(scores, self._rng))
         self.on_change()
