@@ -4,25 +4,23 @@ Every router and worker is a process of its own, on loopback. It needs Linux.
 """
 
 import argparse
-import asyncio
 import json
-import subprocess
 import sys
 import tempfile
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from functools import partial
 from pathlib import Path
 
 import aiohttp
 
 from scripts.peer_setup import add_folder_flag, install, worker_processes
-from tests.support.vllm import free_port
 from warmroute.process import run_until_signal
 from warmroute.settings import SettingsError
 from warmroute_bench import options
 from warmroute_bench.live.contenders import Contender, compare
 from warmroute_bench.live.endpoint import Endpoint
 from warmroute_bench.live.router import own_router
+from warmroute_bench.overhead.programs import KV_AWARE, KV_LOOKUPS, run_peer
 from warmroute_bench.profiles import PROFILES
 from warmroute_bench.report import Report, present
 from warmroute_bench.results import Cell
@@ -34,15 +32,9 @@ WORKERS = 4
 SCALE = 0.25
 TRACE = "agents:opening_tokens=24000,think_seconds=2.5"
 PROFILE = PROFILES["32b-2xh100"]
-CONFIG = WorkerConfig(
-    profile=PROFILE, capacity_tokens=int(PROFILE.capacity_tokens * SCALE), byte_hashes=True
-)
+CONFIG = WorkerConfig(profile=PROFILE, capacity_tokens=int(PROFILE.capacity_tokens * SCALE))
 SESSION_HEADER = "x-session-id"
-START_SECONDS = 120
 
-SMG = "smg", "launch", "--backend=vllm", "--disable-tokenizer-autoload", "--log-level=error"
-KV_AWARE = "--policy=kv_aware"
-VLLM_ROUTER = "vllm-router", "--log-level=error"
 # vllm-router's own admission, which is told the workers' true capacity and speeds.
 PROGRAMS = {
     "program_scheduling_enable_key": "auto",
@@ -63,10 +55,10 @@ PROGRAMS = {
 }
 # Each peer's command, and whether its clients name their conversations.
 PEERS = {
-    "smg": ((*SMG, "--policy=cache_aware"), False),
+    "smg": (("smg", "--policy=cache_aware"), False),
     "smg-sticky": (
         (
-            *SMG,
+            "smg",
             "--policy=cache_aware",
             "--sticky-sessions",
             "--routing-key-headers",
@@ -75,14 +67,14 @@ PEERS = {
         True,
     ),
     # At its default threshold of 64, a shared system prompt draws everyone to one worker.
-    "vllm-router": ((*VLLM_ROUTER, "--policy=cache_aware", "--balance-abs-threshold=4"), False),
+    "vllm-router": (("vllm-router", "--policy=cache_aware", "--balance-abs-threshold=4"), False),
     "vllm-router-affinity": (
-        (*VLLM_ROUTER, KV_AWARE, "--kv-aware-session-affinity-ttl-secs=600"),
+        ("vllm-router", KV_AWARE, "--kv-aware-session-affinity-ttl-secs=600"),
         True,
     ),
     "vllm-router-programs": (
         (
-            *(*VLLM_ROUTER, "--policy=consistent_hash", "--enable-program-scheduling"),
+            *("vllm-router", "--policy=consistent_hash", "--enable-program-scheduling"),
             f"--program-scheduling-config-json={json.dumps(PROGRAMS)}",
         ),
         True,
@@ -93,36 +85,14 @@ OURS = "warmroute", "round-robin"
 
 @asynccontextmanager
 async def peer_router(folder, command, workers):
-    port = free_port()
-    flags = [
-        *command[1:],
-        *("--host=127.0.0.1", f"--port={port}", "--worker-startup-check-interval=1"),
-        *("--prometheus-host=127.0.0.1", f"--prometheus-port={free_port()}"),
-        *("--worker-urls", *workers),
-    ]
-    if KV_AWARE in command:
-        flags += [f"--kv-event-model={CONFIG.model}", f"--kv-event-block-size={CONFIG.block_size}"]
-        for url, events in workers.items():
-            flags += [f"--kv-event-source={url}={events.live}"]
-            flags += [f"--kv-event-replay-source={url}={events.replay}"]
-    with subprocess.Popen([install(folder, command[0]), *flags], stdout=sys.stderr) as process:
-        try:
-            await wait_for_workers(url := f"http://127.0.0.1:{port}", process)
-            yield url
-        finally:
-            process.kill()
-
-
-async def wait_for_workers(url, process):
-    async with aiohttp.ClientSession() as http, asyncio.timeout(START_SECONDS):
-        while process.poll() is None:
-            with suppress(aiohttp.ClientError):
-                async with http.get(url + "/workers") as response:
-                    workers = (await response.json())["workers"]
-                if sum(worker["is_healthy"] for worker in workers) == WORKERS:
-                    return
-            await asyncio.sleep(0.2)
-    raise SettingsError(f"{process.args[0]} ended with status {process.returncode}")
+    name, *flags = command
+    async with run_peer(name, install(folder, name), flags, workers, CONFIG) as running:
+        yield running.url
+        if KV_AWARE in flags:
+            async with aiohttp.request("GET", running.admin_url + "/metrics") as response:
+                lines = (await response.text()).splitlines()
+            # Without hits, the policy has placed by load alone.
+            print(*(line for line in lines if line.startswith(KV_LOOKUPS)), file=sys.stderr)
 
 
 def processor_ticks():

@@ -1,11 +1,14 @@
-"""What runs against other projects' tools need: the tools, and simulated workers as processes."""
+"""What runs against other projects' tools need: the tools, and simulated workers as processes.
 
+As a command, it installs the tools that it is given.
+"""
+
+import argparse
 import asyncio
 import subprocess
 import sys
 import venv
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import replace
 from multiprocessing import get_context
 from pathlib import Path
 
@@ -63,10 +66,17 @@ def _serve(tokenizer, config, pipe):
         async with SimWorker(tokenizer, config) as worker:
             with suppress(EOFError):
                 while True:
-                    # The worker binds either kind: a loopback port, or an ipc:// path.
-                    kind = "connect" if await asyncio.to_thread(pipe.recv) else "bind"
-                    worker.endpoints = Endpoints.choose(replace(config, events=kind))
+                    worker.endpoints = Endpoints.choose(config, await asyncio.to_thread(pipe.recv))
                     await worker.restart()
                     pipe.send((worker.url, worker.endpoints))
 
     run_until_signal(serve())
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description="Installs other projects' tools, pinned.")
+    parser.add_argument("tools", nargs="+", choices=VERSIONS)
+    add_folder_flag(parser)
+    flags = parser.parse_args()
+    for tool in flags.tools:
+        install(flags.peers, tool)

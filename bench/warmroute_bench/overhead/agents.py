@@ -8,13 +8,14 @@ from random import Random
 import msgspec
 
 from warmroute.api import Api, Body
+from warmroute_bench.overhead.cases import KB, Case, Kind
 from warmroute_bench.traffic.dialects import DIALECTS, Tool, ToolCall
 
 MODEL = "instant"
 MAX_TOKENS = 4096
-MAX_HEAD_BYTES = 24 << 10
+MAX_HEAD_BYTES = 24 * KB
 _TOOL_NAMES = ("read", "search", "edit", "run", "write", "list", "fetch", "plan")
-_TOOL_BYTES = 1024
+_TOOL_BYTES, _SCHEMA_BYTES = 1024, 200
 _SCHEMA = {
     "type": "object",
     "properties": {"path": {"type": "string"}, "line": {"type": "integer"}},
@@ -23,7 +24,8 @@ _SCHEMA = {
 # Accents, other scripts and emoji each give a Python string a wider form, which costs more.
 _FOREIGN = ("Größe geprüft", "テストは成功しました", "проверка → готово", "all passed ✅ 🎉")
 _FOREIGN_CHANCE = 0.2
-_CALL_BYTES = 280  # What a tool round takes besides its result, roughly.
+# What a tool round takes besides its result, as JSON and as plain text.
+_CALL_BYTES, _PLAIN_CALL_BYTES = 280, 60
 
 
 @cache
@@ -37,33 +39,41 @@ def _excerpt(rng: Random, length: int) -> str:
     return _source()[start : start + length]
 
 
-class Agent:
-    """One conversation. All those of a size share their system prompt and tools."""
+def _transcript(messages: list[Body]) -> str:
+    return "".join(f"{message['role']}: {message['content']}\n" for message in messages)
 
-    def __init__(self, api: Api, size: int, turn_bytes: int, seed: str) -> None:
-        self._api = api
-        self._dialect = DIALECTS.get(api, DIALECTS[Api.CHAT])
-        self._turn_bytes = turn_bytes
-        shared, head = Random(turn_bytes), min(turn_bytes * 8, size // 4, MAX_HEAD_BYTES)
-        names = _TOOL_NAMES[: max(1, head // 2 // _TOOL_BYTES)]
-        about = min(_TOOL_BYTES, turn_bytes // 2)
-        self._tools = [Tool(name, _excerpt(shared, about), _SCHEMA) for name in names]
-        self._system = _excerpt(shared, min(turn_bytes * 4, head // 2))
+
+class Agent:
+    """One conversation. Its next turn will have about `size` bytes."""
+
+    def __init__(self, case: Case, size: int, seed: str) -> None:
+        self._api = case.api
+        self._dialect = DIALECTS.get(case.api, DIALECTS[Api.CHAT])
+        self._turn_bytes = turn_bytes = case.turn_bytes
         self._rng = Random(seed)
+        # The system prompt and tools, which conversations share unless nothing may be cached.
+        rng = self._rng if case.kind is Kind.COLD else Random(case.size_kb)
+        half = min(case.size_kb * KB // 4, MAX_HEAD_BYTES) // 2
+        names = _TOOL_NAMES[: max(1, half // _TOOL_BYTES)]
+        about = max(half // len(names) - _SCHEMA_BYTES, 20)
+        self._tools = [Tool(name, _excerpt(rng, about), _SCHEMA) for name in names]
+        self._system = _excerpt(rng, half)
         self._status = ""
         task = f"Task {self._rng.getrandbits(48):x}. Explain this:\n"
         self._history: list[Body] = [
             {"role": "user", "content": task + _excerpt(self._rng, turn_bytes // 2)}
         ]
         length = len(msgspec.json.encode(self.body(stream=True)))
-        # The first turn adds a round of its own.
-        while length + turn_bytes < size:
-            length += len(msgspec.json.encode(self.advance("")))
+        while length + turn_bytes * 1.5 < size:
+            added = self.advance("")
+            plain = case.api is Api.COMPLETIONS
+            length += len(msgspec.json.encode(_transcript(added) if plain else added))
 
     def advance(self, tag: str) -> list[Body]:
         """Adds a tool call and its result, which ends in `tag`."""
         rng = self._rng
-        length = int(max(self._turn_bytes - _CALL_BYTES, 20) * rng.uniform(0.2, 1.7))
+        around = _PLAIN_CALL_BYTES if self._api is Api.COMPLETIONS else _CALL_BYTES
+        length = int(max(self._turn_bytes - around, 20) * rng.uniform(0.2, 1.7))
         note = rng.choice(_FOREIGN) if rng.random() < _FOREIGN_CHANCE else "done"
         call = ToolCall(
             f"call_{rng.getrandbits(64):016x}",
@@ -82,8 +92,7 @@ class Agent:
     def body(self, stream: bool) -> Body:
         system = self._system + self._status
         if self._api is Api.COMPLETIONS:
-            lines = [f"{message['role']}: {message['content']}" for message in self._history]
-            prompt = "\n".join([system, *lines, ""])
+            prompt = f"{system}\n{_transcript(self._history)}"
             return {"model": MODEL, "prompt": prompt, "max_tokens": MAX_TOKENS, "stream": stream}
         fields = self._dialect.body(system, self._history.copy(), MAX_TOKENS, stream=False)
         tools = [self._dialect.tool(tool) for tool in self._tools]

@@ -2,8 +2,7 @@
 
 import asyncio
 import time
-from collections.abc import Iterator, Sequence
-from itertools import cycle
+from collections.abc import Iterator
 
 import aiohttp
 
@@ -20,7 +19,7 @@ class Failed(Exception):
 
 async def play(
     http: aiohttp.ClientSession,
-    urls: Sequence[str],
+    url: str,
     flights: Flights,
     turns: list[Turn],
     concurrency: int,
@@ -29,11 +28,11 @@ async def play(
     sent = [Flight(turn) for turn in turns]
     flights.update((flight.turn.number, flight) for flight in sent)
 
-    async def send_from(queue: Iterator[tuple[Flight, str]]) -> None:
-        for flight, url in queue:
+    async def send_from(queue: Iterator[Flight]) -> None:
+        for flight in queue:
             await _send(http, url, flight)
 
-    queue = zip(sent, cycle(urls))
+    queue = iter(sent)
     tasks = [asyncio.create_task(send_from(queue)) for _ in range(concurrency)]
     try:
         await asyncio.gather(*tasks)

@@ -45,7 +45,7 @@ def overhead(
     wrap: Annotated[
         str, _routers("Runs warmroute under this, such as a profiler.", "COMMAND")
     ] = "",
-    rounds: Annotated[int, Option(min=1, help="CPU figures are their medians.")] = 5,
+    rounds: Annotated[int, Option(min=1, help="CPU figures are their medians.")] = 3,
     scale: Annotated[
         float,
         Option(min=0, max=100, callback=options.finite, help="Multiplies a round's requests."),

@@ -12,37 +12,38 @@ from prometheus_client.parser import text_string_to_metric_families
 from warmroute.api import Api
 from warmroute_bench.overhead import client, usage
 from warmroute_bench.overhead.cases import Case, Kind
-from warmroute_bench.overhead.programs import KV_AWARE, Running, run_peer, run_warmroute
+from warmroute_bench.overhead.programs import KV_AWARE, KV_LOOKUPS, Running, run_peer, run_warmroute
+from warmroute_bench.overhead.results import OURS
 from warmroute_bench.overhead.turns import Turn
 from warmroute_bench.overhead.workers import CONFIG, Flight, Flights, InstantWorker
 
 WORKERS = 4
-# A router is at rest once it uses less than this share of a core for a while.
-_REST_SHARE, _REST_SECONDS, _REST_TRIES = 0.05, 0.04, 250
+# A router is at rest once it uses less than this share of a core for a moment.
+_REST_SHARE, _REST_SECONDS = 0.05, 0.04
+_SETTLE_SECONDS = 30
 # warmroute writes its index to Valkey four times a second.
-_RECORD_SECONDS = 0.26
-# Under load, a turn may leave before the one ahead of it has been answered.
+_RECORD_SECONDS = 0.25
 _LEAST_HITS = 0.9
+# Instant workers make a short history cheap to recompute, so a good router moves a few.
+_LEAST_HISTORY = 0.75
 
 
 class Contender:
     """By itself, a direct connection. Each has its own workers, so all can get the same turns."""
 
     name = "direct"
-    byte_hashes = False
 
     def __init__(self, http: aiohttp.ClientSession) -> None:
         self.workers: list[InstantWorker] = []
         self.running = Running("", "", [])
         self._http = http
         self._flights: Flights = {}
+        self._answered = 0
 
     async def start(self, stack: AsyncExitStack, model: Path, renders_in_code: bool) -> None:
         for _ in range(WORKERS):
-            worker = InstantWorker(self._flights, self.byte_hashes)
-            self.workers.append(
-                await stack.enter_async_context(worker.serve(model, renders_in_code))
-            )
+            serving = InstantWorker(self._flights).serve(model, renders_in_code)
+            self.workers.append(await stack.enter_async_context(serving))
         self.running = await stack.enter_async_context(self._run())
 
     def renders(self, case: Case) -> bool:
@@ -50,20 +51,58 @@ class Contender:
         return False
 
     async def play(self, turns: list[Turn], concurrency: int) -> list[Flight]:
-        return await client.play(self._http, [self.running.url], self._flights, turns, concurrency)
+        flights = await client.play(self._http, self.running.url, self._flights, turns, concurrency)
+        self._answered += len(flights)
+        return flights
 
-    async def drain(self) -> None:
-        """Waits until the work that was put off is done."""
-        for _ in range(_REST_TRIES if self.running.pids else 0):
+    def cpu_seconds(self) -> float:
+        return usage.cpu_seconds(self.running.pids)
+
+    async def settle(self) -> tuple[float, Counter[str]]:
+        """Its CPU time once it has done all the work that it put off, and its counters then."""
+        return 0.0, Counter()
+
+    def problems(self, case: Case, flights: list[Flight], counted: Counter[str]) -> Iterator[str]:
+        """`counted` is how much its counters grew in the round."""
+        return iter(())
+
+    def caveat(self, case: Case) -> str | None:
+        return None
+
+    def _run(self) -> AbstractAsyncContextManager[Running]:
+        return nullcontext(Running(self.workers[0].url, "", []))
+
+
+class Router(Contender):
+    async def settle(self) -> tuple[float, Counter[str]]:
+        try:
+            async with asyncio.timeout(_SETTLE_SECONDS):
+                while True:
+                    await self._rest()
+                    cpu, counters = self.cpu_seconds(), await self._counters()
+                    if self._caught_up(counters):
+                        return cpu, counters
+        except TimeoutError:
+            raise client.Failed("it did not finish its background work") from None
+        except (aiohttp.ClientError, OSError) as error:
+            raise client.Failed(f"it has stopped: {error!r}") from error
+
+    def problems(self, case: Case, flights: list[Flight], counted: Counter[str]) -> Iterator[str]:
+        # With many requests at once, a router may have good reason to move a conversation.
+        if case.concurrency == 1 and not self.caveat(case) and hit_share(flights) < _LEAST_HISTORY:
+            yield "too few turns reached the worker that held their history"
+
+    async def _rest(self) -> None:
+        while True:
             before = self.cpu_seconds()
             await asyncio.sleep(_REST_SECONDS)
             if self.cpu_seconds() - before < _REST_SHARE * _REST_SECONDS:
                 return
 
-    def cpu_seconds(self) -> float:
-        return usage.cpu_seconds(self.running.pids)
+    def _caught_up(self, counters: Counter[str]) -> bool:
+        return True
 
-    async def counters(self) -> Counter[str]:
+    async def _counters(self) -> Counter[str]:
         """Its metrics, summed by name, and by name and each label's value."""
         totals: Counter[str] = Counter()
         async with self._http.get(self.running.admin_url + "/metrics") as response:
@@ -74,19 +113,9 @@ class Contender:
                     totals[sample.name + label] += int(sample.value)
         return totals
 
-    def problems(self, case: Case, flights: list[Flight], counted: Counter[str]) -> Iterator[str]:
-        """`counted` is how much its counters grew in the round."""
-        return iter(())
 
-    def caveat(self, case: Case) -> str | None:
-        return None
-
-    def _run(self) -> AbstractAsyncContextManager[Running]:
-        return nullcontext(Running(self.workers[0].url, self.workers[0].url, []))
-
-
-class Warmroute(Contender):
-    name = "warmroute"
+class Warmroute(Router):
+    name = OURS
 
     def __init__(self, http: aiohttp.ClientSession, wrap: Sequence[str]) -> None:
         super().__init__(http)
@@ -95,40 +124,39 @@ class Warmroute(Contender):
     def renders(self, case: Case) -> bool:
         return case.kind is Kind.FALLBACK and case.api is not Api.COMPLETIONS
 
-    async def drain(self) -> None:
-        await asyncio.sleep(_RECORD_SECONDS)
-        # Any question to the insights makes them catch up, and this is the cheapest.
-        async with self._http.get(self.running.admin_url + "/api/conversations/0") as response:
-            await response.read()
-        await super().drain()
-
-    async def counters(self) -> Counter[str]:
-        totals = await super().counters()
-        totals["unconfirmed"] = sum(len(worker.blocks) for worker in self.workers)
-        totals["unconfirmed"] -= totals["warmroute_worker_confirmed_blocks"]
-        return totals
-
     def problems(self, case: Case, flights: list[Flight], counted: Counter[str]) -> Iterator[str]:
+        yield from super().problems(case, flights, counted)
         if any(_header(f, "prompt-tokens") != f.turn.job.prompt_tokens for f in flights):
             yield "its count of a prompt's tokens was not the workers'"
         source = "worker" if self.renders(case) else "local"
         if counted[f"warmroute_tokenizations_total:{source}"] != len(flights):
             yield f"not all its tokens were from the source `{source}`"
-        if counted["warmroute_tokenizations_total:mismatch"]:
-            yield "its tokens differed from the workers'"
         predicted = sum(_header(flight, "predicted-cached-tokens") for flight in flights)
-        if predicted < _LEAST_HITS * _history(flights):
-            yield "it predicted too few hits"
-        if counted["unconfirmed"]:
-            yield "its index did not hold every block that the workers announced"
+        cached = sum(flight.cached_tokens for flight in flights)
+        if case.repeats_history and predicted < _LEAST_HITS * cached:
+            yield "it predicted too few of the workers' hits"
         if counted["warmroute_insight_turns_total:recorded"] != len(flights):
-            yield "its insights did not record every turn before the clock stopped"
+            yield "its insights did not record every turn"
+
+    async def _rest(self) -> None:
+        await asyncio.sleep(_RECORD_SECONDS)
+        # Any question to the insights makes them catch up, and this is the cheapest.
+        async with self._http.get(self.running.admin_url + "/api/conversations/0") as response:
+            await response.read()
+        await super()._rest()
+
+    def _caught_up(self, counters: Counter[str]) -> bool:
+        blocks = sum(len(worker.blocks) for worker in self.workers)
+        return (
+            counters["warmroute_worker_confirmed_blocks"] == blocks
+            and counters["warmroute_insight_turns_total"] >= self._answered
+        )
 
     def _run(self) -> AbstractAsyncContextManager[Running]:
         return run_warmroute([worker.url for worker in self.workers], self._wrap)
 
 
-class Peer(Contender):
+class Peer(Router):
     policy: str
 
     def __init__(self, http: aiohttp.ClientSession, program: Path) -> None:
@@ -148,15 +176,15 @@ class Smg(Peer):
 class VllmRouter(Peer):
     name = "vllm-router"
     policy = KV_AWARE
-    byte_hashes = True
 
     def renders(self, case: Case) -> bool:
         return case.api is not Api.MESSAGES
 
     def problems(self, case: Case, flights: list[Flight], counted: Counter[str]) -> Iterator[str]:
+        yield from super().problems(case, flights, counted)
         if self.renders(case) and not all(flight.renders for flight in flights):
             yield "it did not have every prompt tokenized"
-        hits = counted["vllm_router_kv_placement_lookups_total:hit"]
+        hits = counted[f"{KV_LOOKUPS}:hit"]
         if self.renders(case) and case.repeats_history and hits < _LEAST_HITS * len(flights):
             yield "it found too few hits in the workers' events"
 
@@ -167,9 +195,12 @@ class VllmRouter(Peer):
 PEERS: dict[str, type[Peer]] = {peer.name: peer for peer in (VllmRouter, Smg)}
 
 
+def hit_share(flights: list[Flight]) -> float:
+    """How much of their history the turns found on the workers that they reached."""
+    history = sum(f.turn.history_tokens for f in flights if f.turn.case.repeats_history)
+    found = sum(min(flight.cached_tokens, flight.turn.history_tokens) for flight in flights)
+    return found / history if history else 1.0
+
+
 def _header(flight: Flight, name: str) -> int:
     return int(flight.headers.get(f"x-warmroute-{name}", -1))
-
-
-def _history(flights: list[Flight]) -> int:
-    return sum(flight.turn.history_tokens for flight in flights)

@@ -3,7 +3,6 @@
 import asyncio
 import gc
 import time
-from collections import Counter
 from dataclasses import dataclass, field
 from statistics import mean, median
 
@@ -12,7 +11,7 @@ import numpy as np
 from warmroute_bench.overhead import usage
 from warmroute_bench.overhead.cases import Case, Kind
 from warmroute_bench.overhead.client import Failed
-from warmroute_bench.overhead.contenders import Contender
+from warmroute_bench.overhead.contenders import Contender, hit_share
 from warmroute_bench.overhead.results import OURS, Figures, Result
 from warmroute_bench.overhead.turns import Turn, Writer
 
@@ -24,8 +23,7 @@ class _Tally:
     cpu_seconds: list[float] = field(default_factory=list)  # For each request, by round.
     rates: list[float] = field(default_factory=list)
     latencies: list[float] = field(default_factory=list)
-    cached_tokens: int = 0
-    history_tokens: int = 0
+    hit_shares: list[float] = field(default_factory=list)
     problems: set[str] = field(default_factory=set)
     failed: bool = False
 
@@ -39,6 +37,7 @@ async def measure(
         for worker in contender.workers:
             worker.clear()
     for number in range(rounds):
+        # In a thread, so that the workers go on answering the routers' health checks.
         first, turns = await asyncio.to_thread(_prepare, case, contenders, writer, number, scale)
         sizes += [(len(turn.body), turn.job.prompt_tokens) for turn in turns]
         # Whoever goes first changes, so that none always follows the same one.
@@ -70,7 +69,7 @@ def _prepare(
     first, turns = writer.round(case, number, scale)
     if any(contender.renders(case) for contender in contenders):
         for turn in turns:
-            assert turn.rendered
+            turn.render()
     return first, turns
 
 
@@ -78,9 +77,7 @@ async def _round(
     case: Case, contender: Contender, first: list[Turn], turns: list[Turn], tally: _Tally
 ) -> None:
     await contender.play(first, case.concurrency if case.chunks == 1 else 1)
-    await contender.drain()
-    counted = Counter[str]()
-    counted.subtract(await contender.counters())
+    _, before = await contender.settle()
     # A collection in this process would count as a router's latency.
     gc.disable()
     try:
@@ -89,14 +86,11 @@ async def _round(
         tally.rates.append(len(turns) / (time.perf_counter() - started))
     finally:
         gc.enable()
-    await contender.drain()
-    tally.cpu_seconds.append((contender.cpu_seconds() - cpu) / len(turns))
-    counted.update(await contender.counters())
-    tally.problems.update(contender.problems(case, flights, counted))
-    for flight in flights:
-        tally.latencies.append(flight.first_byte_seconds)
-        tally.cached_tokens += min(flight.cached_tokens, flight.turn.history_tokens)
-        tally.history_tokens += flight.turn.history_tokens
+    stopped, after = await contender.settle()
+    tally.cpu_seconds.append((stopped - cpu) / len(turns))
+    tally.problems.update(contender.problems(case, flights, after - before))
+    tally.latencies += [flight.first_byte_seconds for flight in flights]
+    tally.hit_shares.append(hit_share(flights))
 
 
 def _figures(case: Case, contender: Contender, tally: _Tally, direct: _Tally) -> Figures:
@@ -121,6 +115,6 @@ def _figures(case: Case, contender: Contender, tally: _Tally, direct: _Tally) ->
         figures.chunk_cpu_us = round(cpu / case.chunks * 1e6, 2)
     if case.kind is Kind.LOAD:
         figures.requests_per_core_second = round(1 / cpu)
-    if case.repeats_history:
-        figures.hit_share = round(tally.cached_tokens / tally.history_tokens, 3)
+    if case.repeats_history and case.chunks == 1:
+        figures.hit_share = round(mean(tally.hit_shares), 3)
     return figures

@@ -21,6 +21,7 @@ from warmroute_bench.worker.publisher import Endpoints, free_ports
 START_SECONDS = 120
 STOP_SECONDS = 15
 KV_AWARE = "--policy=kv_aware"
+KV_LOOKUPS = "vllm_router_kv_placement_lookups_total"
 PEER_FLAGS = {
     "vllm-router": (),
     "smg": ("launch", "--backend=vllm", "--disable-tokenizer-autoload"),

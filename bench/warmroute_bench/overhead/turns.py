@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import cached_property
 from itertools import count
 
 import msgspec
@@ -21,7 +20,7 @@ _TAG = b"turn-number-"
 _DIGITS = 8
 
 
-@dataclass(eq=False)
+@dataclass(slots=True, eq=False)
 class Turn:
     case: Case
     number: int
@@ -29,11 +28,13 @@ class Turn:
     job: Job
     # The tokens in full blocks that it shares with the turn before.
     history_tokens: int
+    _rendered: bytes = b""
 
-    @cached_property
-    def rendered(self) -> bytes:
-        """The token ids as JSON."""
-        return msgspec.json.encode(self.job.token_ids(0, self.job.prompt_tokens))
+    def render(self) -> bytes:
+        """The token ids as JSON. They are kept, so this can be done before the clock starts."""
+        if not self._rendered:
+            self._rendered = msgspec.json.encode(self.job.token_ids(0, self.job.prompt_tokens))
+        return self._rendered
 
 
 def number_in(body: bytes) -> int | None:
@@ -55,7 +56,7 @@ class Writer:
         size = case.size_kb * KB - (turns + 1) * case.turn_bytes // 2 * opening
         numbers = count()
         played = [
-            self._play(case, Agent(case.api, size, case.turn_bytes, seed), numbers)
+            self._play(case, Agent(case, size, seed), numbers)
             for seed in (f"{self._seed} {case} {number} {n}" for n in range(conversations))
         ]
         first = [next(one) for one in played] if opening else []
@@ -67,7 +68,7 @@ class Writer:
         while True:
             number = next(numbers)
             agent.advance(f"{_TAG.decode()}{number:0{_DIGITS}}")
-            if not case.repeats_history:
+            if case.kind is Kind.BREAK:
                 agent.break_cache()
             body = msgspec.json.encode(agent.body(stream))
             try:

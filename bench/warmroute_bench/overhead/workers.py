@@ -49,13 +49,12 @@ Flights = dict[int | None, Flight]
 
 
 class InstantWorker:
-    def __init__(self, flights: Flights, byte_hashes: bool) -> None:
+    def __init__(self, flights: Flights) -> None:
         self.url = ""
         self.endpoints = Endpoints.choose(CONFIG, tcp=True)
         self.blocks: set[int] = set()
         self._flights = flights
-        config = replace(CONFIG, byte_hashes=byte_hashes)
-        self._publisher = Publisher(self.endpoints, config, Faults())
+        self._publisher = Publisher(self.endpoints, CONFIG, Faults())
 
     @asynccontextmanager
     async def serve(self, model: Path, renders_in_code: bool) -> AsyncIterator["InstantWorker"]:
@@ -116,7 +115,7 @@ class InstantWorker:
         flight = self._flight(await request.read())
         flight.renders += 1
         several = flight.turn.case.api is Api.COMPLETIONS
-        rendered = {"token_ids": msgspec.Raw(flight.turn.rendered), "model": MODEL}
+        rendered = {"token_ids": msgspec.Raw(flight.turn.render()), "model": MODEL}
         return json_response([rendered] if several else rendered)
 
     async def _generate(self, request: web.Request) -> web.StreamResponse:

@@ -1,5 +1,6 @@
 """The engine's cache changes as vLLM's KV events."""
 
+import hashlib
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -10,7 +11,6 @@ import msgspec
 from warmroute.api import Body
 from warmroute_bench.engine import Event, Medium, Removed, Stored
 from warmroute_bench.worker.config import WorkerConfig
-from warmroute_bench.worker.digests import Digests
 from warmroute_bench.worker.jobs import Job
 
 WINDOW_BLOCKS = 2
@@ -22,7 +22,6 @@ class EventEncoder:
         # A hybrid worker puts its window group first, since nothing promises otherwise.
         self._full_group = 1 if config.hybrid else 0
         self._in_window_group: Counter[int] = Counter()
-        self._digests = Digests(config.block_size) if config.byte_hashes else None
 
     def batch(self, events: Sequence[Event]) -> bytes:
         wire: list[Body] = []
@@ -40,8 +39,6 @@ class EventEncoder:
 
     def _blocks(self, job: Job, start: int, keys: Sequence[int], medium: Medium) -> Body:
         size = self._config.block_size
-        if self._digests:
-            self._digests.learn(job, start + len(keys))
         return {
             "type": "BlockStored",
             "block_hashes": [self._hash(key) for key in keys],
@@ -103,6 +100,6 @@ class EventEncoder:
             yield {**removed, "group_idx": self._full_group}
 
     def _hash(self, key: int) -> int | bytes:
-        if self._digests:
-            return self._digests[key]
+        if self._config.byte_hashes:
+            return hashlib.sha256(key.to_bytes(8)).digest()
         return key | 1 << 63  # Half of vLLM's are this large; all of ours are, to expose overflow.

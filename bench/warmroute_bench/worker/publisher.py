@@ -17,7 +17,8 @@ from warmroute_bench.engine import Event
 from warmroute_bench.worker.config import Faults, WorkerConfig
 from warmroute_bench.worker.events import EventEncoder
 
-TOPIC = b"kv@sim"
+# vLLM's default. vllm-router silently drops events with any other.
+TOPIC = b""
 HIGH_WATER_MARK = 100_000
 _END_OF_REPLAY = b"\xff" * 8
 
