@@ -6,15 +6,21 @@ import logging
 import os
 import signal
 import sys
+from collections.abc import Callable
+from contextlib import AbstractAsyncContextManager
 from importlib.metadata import entry_points, version
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
 from warmroute.api import Api
 from warmroute.process import run_until_signal, set_up_logging, settle_heap
 from warmroute.settings import Settings, SettingsError, load_settings
+
+if TYPE_CHECKING:
+    from warmroute.processes.parent import Parent
+    from warmroute.router import Router
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +80,9 @@ def serve(
     admin_port: Annotated[
         int | None, _option("admin_port", "PORT", "The dashboard, metrics and the admin API.")
     ] = None,
+    processes: Annotated[
+        int | None, _option("processes", "N", "How many share the port, to use as many cores.")
+    ] = None,
     redis: Annotated[
         str | None, _option("redis", "URL", "Keeps the index. Without it, Valkey is embedded.")
     ] = None,
@@ -91,23 +100,21 @@ def serve(
     Every setting is also a WARMROUTE_* variable and a key of the config file.
     SIGHUP reloads that file's workers and tenants.
     """
-    from warmroute.router import Router, run_router
-
     settings = _settings(context, config)
     set_up_logging(settings.log_level, settings.log_format)
 
-    def reload(router: Router) -> None:
+    def reload(apply: Callable[[Settings], None]) -> None:
         try:
-            router.control.reload(_settings(context, config))
+            apply(_settings(context, config))
             log.info("reloaded the workers and tenants")
         except SettingsError as error:
             log.error("not reloaded: %s", error)
 
     async def run() -> None:
-        async with run_router(settings) as router:
-            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reload, router)
+        async with _server(settings) as server:
+            asyncio.get_running_loop().add_signal_handler(signal.SIGHUP, reload, server.reload)
             settle_heap()
-            log.info("serving on %s, admin on %s", router.url, router.admin_url)
+            log.info("serving on %s, admin on %s", server.url, server.admin_url)
             await asyncio.Event().wait()
 
     run_until_signal(run())
@@ -151,6 +158,17 @@ def explain(
     print(json.dumps(result) if as_json else offline.describe(result))
     if result["cause"] != "none":
         raise typer.Exit(1)
+
+
+def _server(settings: Settings) -> "AbstractAsyncContextManager[Router | Parent]":
+    """Imported late, so that other commands start quickly and a parent stays small."""
+    if settings.processes > 1:
+        from warmroute.processes.parent import run_processes
+
+        return run_processes(settings)
+    from warmroute.router import run_router
+
+    return run_router(settings)
 
 
 def _settings(context: typer.Context, config: Path | None) -> Settings:

@@ -20,8 +20,15 @@ _FILES_IF_UNLIMITED = 10_240
 _YOUNG_OBJECTS = 5000
 
 
-def set_up_logging(level: str, style: str = "text") -> None:
+def set_up_logging(level: str, style: str = "text", **fields: object) -> None:
+    """`fields` go on every line."""
+
+    def mark(record: logging.LogRecord) -> bool:
+        record.fields = getattr(record, "fields", {}) | fields
+        return True
+
     handler = logging.StreamHandler(sys.stderr)
+    handler.addFilter(mark)
     handler.setFormatter(JsonFormatter() if style == "json" else TextFormatter())
     logging.basicConfig(handlers=[handler], force=True)
     logging.captureWarnings(True)

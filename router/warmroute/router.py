@@ -14,7 +14,8 @@ from warmroute.fleet.fleet import Fleet
 from warmroute.index.server import connect
 from warmroute.insights.recorder import Recorder
 from warmroute.insights.stabiliser import Stabiliser
-from warmroute.listen import Port, close_connections, listen
+from warmroute.listen import admin_port, close_connections, listen, main_port
+from warmroute.processes.seat import Seat
 from warmroute.proxy.app import Proxy
 from warmroute.proxy.dispatch import Dispatcher
 from warmroute.proxy.front import Front
@@ -24,13 +25,12 @@ from warmroute.proxy.tally import Tally
 from warmroute.replicas.books import Books
 from warmroute.replicas.exchange import Exchange
 from warmroute.scheduling.scheduler import POLICIES, Scheduler
-from warmroute.settings import Settings, is_loopback, reveal
+from warmroute.settings import Settings, reveal
 from warmroute.telemetry.setup import Parts, telemetry
 from warmroute.tenants import Tenants
 from warmroute.tls import server_context, worker_context
 
-_ADMIN_GRACE_SECONDS = 1.0
-_ADMIN_CONNECTIONS = 1000
+_READY_POLL_SECONDS = 0.05
 
 
 @dataclass(frozen=True, slots=True)
@@ -40,10 +40,16 @@ class Router:
     fleet: Fleet
     control: Control
 
+    def reload(self, new: Settings) -> None:
+        self.control.reload(new)
+
 
 @asynccontextmanager
-async def run_router(settings: Settings) -> AsyncIterator[Router]:
-    """Serves until the block ends, then lets requests finish for up to `shutdown_timeout`."""
+async def run_router(settings: Settings, seat: Seat | None = None) -> AsyncIterator[Router]:
+    """Serves until the block ends, then lets requests finish for up to `shutdown_timeout`.
+
+    With a seat, it is one of several processes.
+    """
     async with AsyncExitStack() as stack:
         enter = stack.enter_async_context
         tls, trust = server_context(settings), worker_context(settings)
@@ -68,32 +74,23 @@ async def run_router(settings: Settings) -> AsyncIterator[Router]:
         recorder = await enter(Recorder(settings, fleet, redis)) if settings.insights else None
         if recorder:
             dispatcher.observers.append(recorder.observe)
-        scrape = await enter(telemetry(settings, Parts(fleet, intake, dispatcher, tally, recorder)))
+        read = await enter(
+            telemetry(settings, Parts(fleet, intake, dispatcher, tally, recorder, scouts))
+        )
 
-        admin = Admin(fleet, control, tally, recorder, scrape, reveal(settings.admin_token))
+        admin = Admin(fleet, control, tally, recorder, read, reveal(settings.admin_token))
         proxy = Proxy(fleet, Front(settings, tenants, tally), intake, dispatcher)
-        side = Port(
-            settings.admin_host,
-            settings.admin_port,
-            "admin-",
-            # A certificate is seldom valid for loopback, where nobody could listen in anyway.
-            None if is_loopback(settings.admin_host) else tls,
-            _ADMIN_GRACE_SECONDS,
-            _ADMIN_CONNECTIONS,
-        )
-        main = Port(
-            settings.host,
-            settings.port,
-            "",
-            tls,
-            settings.shutdown_timeout,
-            settings.max_connections,
-        )
-        admin_url = await enter(listen(admin.app(), side))
-        app = proxy.app()
+        app, main = proxy.app(), main_port(settings, tls)
         if settings.shutdown_delay:
             close_connections(app, lambda: fleet.stopping)
-        url = await enter(listen(app, main))
+        if seat is None:
+            admin_url = await enter(listen(admin.app(), admin_port(settings, tls)))
+            url = await enter(listen(app, main))
+        else:
+            while seat.patient and fleet.why_unready():
+                await asyncio.sleep(_READY_POLL_SECONDS)
+            admin_url = await enter(seat.serve_admin(admin.app(), read, admin_port(settings, None)))
+            url = await enter(seat.serve_main(app, main))
         try:
             yield Router(url, admin_url, fleet, control)
         finally:

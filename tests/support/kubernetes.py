@@ -18,6 +18,7 @@ import traceback
 from contextlib import contextmanager
 from pathlib import Path
 
+from tests.support.certificates import make_certificate
 from tests.support.vllm import start_guard
 
 API_HOST = "10.77.0.1"
@@ -243,9 +244,7 @@ class Kubernetes:
             time.sleep(0.02)
 
     def _write_credentials(self):
-        request = "req -x509 -newkey rsa:2048 -nodes -days 2 -subj /CN=kubernetes -addext"
-        files = ["-out", self.ca, "-keyout", self.folder / "key.pem"]
-        self.run(tool("openssl"), *request.split(), f"subjectAltName=IP:{API_HOST}", *files)
+        make_certificate(self.folder, f"IP:{API_HOST}")
         token = secrets.token_hex(16)
         (self.folder / "tokens.csv").write_text(f"{token},admin,admin,system:masters\n")
         server = {"server": API_URL, "certificate-authority": str(self.ca)}

@@ -5,7 +5,6 @@ from collections.abc import Callable
 
 import msgspec
 from aiohttp import web
-from prometheus_client import CONTENT_TYPE_LATEST
 
 from warmroute.admin import dashboard
 from warmroute.admin.guard import guard
@@ -18,6 +17,8 @@ from warmroute.fleet.worker import Worker
 from warmroute.insights.recorder import Recorder
 from warmroute.proxy.tally import Tally
 from warmroute.settings import worker_url
+from warmroute.telemetry.prometheus import scrape_response
+from warmroute.telemetry.series import Family
 
 _DRAIN_POLL_SECONDS = 0.05
 
@@ -33,14 +34,14 @@ class Admin:
         control: Control,
         tally: Tally,
         recorder: Recorder | None,
-        scrape: Callable[[], bytes],
+        read_metrics: Callable[[], list[Family]],
         token: str | None,
     ) -> None:
         self._token = token
         self._fleet = fleet
         self._tally = tally
         self._control = control
-        self._metrics = scrape
+        self._read_metrics = read_metrics
         self._insights = InsightsApi(recorder)
 
     def app(self) -> web.Application:
@@ -60,7 +61,7 @@ class Admin:
         return app
 
     async def _scrape(self, _: web.Request) -> web.Response:
-        return web.Response(body=self._metrics(), headers={"Content-Type": CONTENT_TYPE_LATEST})
+        return scrape_response(self._read_metrics())
 
     async def _workers(self, _: web.Request) -> web.Response:
         return web.json_response(

@@ -12,6 +12,7 @@ from warmroute.discovery.scout import Scout
 from warmroute.discovery.source import DiscoveryError, Endpoint, parse_source
 from warmroute.settings import SettingsError
 from warmroute.tasks import keep_running, stop
+from warmroute.telemetry.series import Numbers
 from warmroute.tls import WorkerTrust
 
 _FIRST_LOOK_SECONDS = 4.0
@@ -66,6 +67,15 @@ class Scouts:
         return [
             {"source": text, "workers": len(scout.found or ()), "problem": scout.problem}
             for text, (scout, _) in self._running.items()
+        ]
+
+    def read(self) -> list[Numbers]:
+        scouts = [(scout, {"source": text}) for text, (scout, _) in self._running.items()]
+        up = [(float(s.found is not None and not s.problem), labels) for s, labels in scouts]
+        found = [(float(len(scout.found or ())), labels) for scout, labels in scouts]
+        return [
+            Numbers("warmroute_discovery_up", "Whether the source can be read", up, gauge=True),
+            Numbers("warmroute_discovery_workers", "Workers that it gives", found, gauge=True),
         ]
 
     def _changed(self) -> None:

@@ -3,7 +3,8 @@
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
-from prometheus_client import Metric, generate_latest
+from aiohttp import web
+from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 
 from warmroute.telemetry.series import Distribution, Family, Labels, Numbers
 
@@ -20,6 +21,10 @@ class _Scrape:
 
 def render(families: Sequence[Family]) -> bytes:
     return generate_latest(_Scrape(families))
+
+
+def scrape_response(families: Sequence[Family]) -> web.Response:
+    return web.Response(body=render(families), headers={"Content-Type": CONTENT_TYPE_LATEST})
 
 
 def _numbers(family: Numbers) -> Metric:

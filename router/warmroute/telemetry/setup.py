@@ -5,6 +5,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from typing import NamedTuple
 
+from warmroute.discovery.scouts import Scouts
 from warmroute.fleet.fleet import Fleet
 from warmroute.insights.recorder import Recorder
 from warmroute.proxy.dispatch import Dispatcher
@@ -13,7 +14,6 @@ from warmroute.proxy.tally import Tally
 from warmroute.settings import Settings
 from warmroute.telemetry.endpoints import endpoint
 from warmroute.telemetry.metrics import read_state
-from warmroute.telemetry.prometheus import render
 from warmroute.telemetry.series import Family
 from warmroute.telemetry.watcher import Watcher
 
@@ -24,11 +24,12 @@ class Parts(NamedTuple):
     dispatcher: Dispatcher
     tally: Tally
     recorder: Recorder | None
+    scouts: Scouts
 
 
 @asynccontextmanager
-async def telemetry(settings: Settings, parts: Parts) -> AsyncIterator[Callable[[], bytes]]:
-    """Yields what gives the Prometheus text."""
+async def telemetry(settings: Settings, parts: Parts) -> AsyncIterator[Callable[[], list[Family]]]:
+    """Yields what reads the metrics."""
     traces_url = endpoint("traces", settings.otlp_endpoint, os.environ)
     metrics_url = endpoint("metrics", settings.otlp_endpoint, os.environ)
     watcher = Watcher()
@@ -36,7 +37,11 @@ async def telemetry(settings: Settings, parts: Parts) -> AsyncIterator[Callable[
     parts.dispatcher.observers.append(watcher.attempted)
 
     def read() -> list[Family]:
-        return [*read_state(parts.fleet, parts.tally, parts.recorder), *watcher.read()]
+        return [
+            *read_state(parts.fleet, parts.tally, parts.recorder),
+            *parts.scouts.read(),
+            *watcher.read(),
+        ]
 
     async with AsyncExitStack() as stack:
         if traces_url or metrics_url:
@@ -50,4 +55,4 @@ async def telemetry(settings: Settings, parts: Parts) -> AsyncIterator[Callable[
                 parts.intake.hooks.append(watcher.traces.introduce)
             if metrics_url:
                 exporters.send_metrics(metrics_url, read)
-        yield lambda: render(read())
+        yield read
