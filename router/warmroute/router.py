@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from contextlib import AsyncExitStack, asynccontextmanager, closing
 from dataclasses import dataclass
 from random import Random
 
@@ -22,6 +22,7 @@ from warmroute.proxy.front import Front
 from warmroute.proxy.gate import Gate
 from warmroute.proxy.intake import Intake
 from warmroute.proxy.tally import Tally
+from warmroute.proxy.upstream import Upstream
 from warmroute.replicas.books import Books
 from warmroute.replicas.exchange import Exchange
 from warmroute.scheduling.scheduler import POLICIES, Scheduler
@@ -59,7 +60,8 @@ async def run_router(settings: Settings, seat: Seat | None = None) -> AsyncItera
         scheduler = Scheduler(policy, Random(), settings.max_hold, settings.max_queue)
         fleet = await enter(Fleet(settings, scheduler, session, redis))
         tally, tenants, intake = Tally(), Tenants(settings), Intake(fleet, settings)
-        dispatcher = Dispatcher(scheduler, Gate(scheduler, fleet.workers), session, tally)
+        upstream = stack.enter_context(closing(Upstream(trust)))
+        dispatcher = Dispatcher(scheduler, Gate(scheduler, fleet.workers), upstream, tally)
         scouts = await enter(Scouts(settings.discover, trust))
         control = Control(settings, fleet, tenants, scouts)
         await scouts.first_look()

@@ -150,6 +150,7 @@ class Settings(BaseModel):
     max_messages: Count = 100_000
     max_requests: Count = 20_000
     max_connections: Count = 50_000
+    prompt_memory_bytes: Annotated[int, Number, Field(ge=0)] = 512 * 1024 * 1024
     max_hold: Amount = 60.0
     max_queue: Annotated[int, Number, Field(ge=0)] = 4096
     health_interval: Seconds = 1.0

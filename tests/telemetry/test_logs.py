@@ -8,7 +8,7 @@ from aiohttp import web
 from tests.support.cluster import CHAT, INSTANT, chat, cluster, sim_workers, text
 from tests.support.command import ANY_PORTS, read_until, started
 from tests.support.scripted import TOKEN, scripted_worker, stream
-from warmroute.proxy import app
+from warmroute.proxy import intake
 from warmroute.telemetry.logs import JsonFormatter, TextFormatter
 
 MARK = "hush"
@@ -116,13 +116,13 @@ async def test_no_secret_or_prompt_reaches_logs_spans_or_metrics(tokenizer, rece
 async def test_a_crash_is_logged_with_its_request_but_not_its_message(
     tokenizer, monkeypatch, caplog, formatter
 ):
-    def crash(raw):
+    def crash(raw, *_):
         try:
             raise KeyError(raw)
         except KeyError as error:
             raise ValueError(raw) from error
 
-    monkeypatch.setattr(app, "parse_body", crash)
+    monkeypatch.setattr(intake, "parse_turn", crash)
     monkeypatch.setattr(caplog.handler, "formatter", formatter())
     async with cluster(tokenizer, 1) as running:
         headers = {"x-request-id": "mine"}

@@ -13,18 +13,18 @@ from warmroute.index.sockets import EventSource
 
 RANK = "X-data-parallel-rank"
 
-_TIMEOUT_SECONDS = 5.0
+TIMEOUT_SECONDS = 5.0
 # vLLM closes idle connections after 5 s; reusing one at that moment fails a request.
-_KEEP_ALIVE_SECONDS = 3.5
+KEEP_ALIVE_SECONDS = 3.5
 
 
 def open_session(tls: ssl.SSLContext | None = None) -> aiohttp.ClientSession:
-    """No cap on connections or on a response's duration: streams are many and long."""
+    """No cap on connections, so that one frozen worker cannot hold up the probes of others."""
     return aiohttp.ClientSession(
         connector=aiohttp.TCPConnector(
-            limit=0, keepalive_timeout=_KEEP_ALIVE_SECONDS, ssl=tls or True
+            limit=0, keepalive_timeout=KEEP_ALIVE_SECONDS, ssl=tls or True
         ),
-        timeout=aiohttp.ClientTimeout(sock_connect=_TIMEOUT_SECONDS),
+        timeout=aiohttp.ClientTimeout(sock_connect=TIMEOUT_SECONDS),
         cookie_jar=aiohttp.DummyCookieJar(),
         skip_auto_headers=("Accept-Encoding", "Content-Type"),
     )
@@ -63,7 +63,7 @@ class WorkerClient:
         return WorkerClient(self._session, self.url, self._api_key, rank)
 
     async def call(
-        self, path: str, body: bytes | None = None, timeout: float = _TIMEOUT_SECONDS
+        self, path: str, body: bytes | None = None, timeout: float = TIMEOUT_SECONDS
     ) -> Reply:
         try:
             async with self._session.request(

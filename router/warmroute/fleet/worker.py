@@ -1,12 +1,11 @@
 """One vLLM server: its state, and the requests that it is answering."""
 
-import asyncio
 import logging
 import math
 import time
-from collections.abc import AsyncIterator, Iterable
-from contextlib import asynccontextmanager
+from collections.abc import Iterable
 from enum import StrEnum
+from typing import Protocol
 
 from xxhash import xxh3_64_hexdigest
 
@@ -28,6 +27,13 @@ class Health(StrEnum):
     # Its probes time out or its requests fail, as also under overload: used if no other is up.
     SUSPECT = "suspect"
     DOWN = "down"
+
+
+class Exchange(Protocol):
+    """A request that a worker is answering."""
+
+    def abort(self) -> None:
+        """Gives up on it, since the worker has stalled."""
 
 
 class Worker:
@@ -54,16 +60,16 @@ class Worker:
         self.renders_after = 0.0
         self._was_up = False
         self._recovered_at: float | None = None
-        self._exchanges: set[asyncio.Timeout] = set()
+        self.exchanges: set[Exchange] = set()
 
     @property
     def in_flight(self) -> int:
-        return len(self._exchanges)
+        return len(self.exchanges)
 
     @property
     def busy(self) -> bool:
         """With requests from this router or from another replica."""
-        return bool(self._exchanges or self.target.load.requests)
+        return bool(self.exchanges or self.target.load.requests)
 
     @property
     def failing(self) -> bool:
@@ -98,20 +104,9 @@ class Worker:
         self._was_up |= health is Health.UP
         self.health, self.problem = health, problem
 
-    @asynccontextmanager
-    async def exchange(self) -> AsyncIterator[None]:
-        """Wraps one request. It ends in TimeoutError if the worker is found to have stalled."""
-        async with asyncio.timeout(None) as deadline:
-            self._exchanges.add(deadline)
-            try:
-                yield
-            finally:
-                self._exchanges.discard(deadline)
-
     def abort_exchanges(self) -> None:
-        for deadline in self._exchanges:
-            if not deadline.expired():
-                deadline.reschedule(0)
+        for exchange in self.exchanges:
+            exchange.abort()
 
 
 def usable(workers: Iterable[Worker]) -> list[Worker]:

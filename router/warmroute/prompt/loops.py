@@ -98,7 +98,7 @@ def _rewrite(
     values = sorted({*reads.values, *in_macros.values, *written})
     lists, bounds = sorted(reads.lists | in_macros.lists), sorted(reads.bounds)
     return Plan(
-        names=sorted({*lists, *(read[0] for read in (*values, *bounds))}),
+        names=sorted({*lists, *dict(values), *(bound.name for bound in bounds)}),
         values=values,
         lists=lists,
         bounds=bounds,

@@ -1,32 +1,22 @@
 """The main port's routes. They are the whole allow-list: nothing else reaches a worker."""
 
-import asyncio
-from collections.abc import Callable
 from functools import partial
-from typing import TypeVar, TypeVarTuple
 
 import msgspec
 from aiohttp import web
 
 from warmroute.api import Api
 from warmroute.fleet.fleet import Fleet
-from warmroute.proxy.body import check_prompt, parse_body
+from warmroute.prompt.memo import Memo
+from warmroute.proxy.body import parse_body
 from warmroute.proxy.candidates import Candidates
 from warmroute.proxy.dispatch import Dispatcher
 from warmroute.proxy.front import Front
-from warmroute.proxy.intake import HUGE_BODY_BYTES, Intake
+from warmroute.proxy.intake import Intake
 from warmroute.proxy.warm import WARM_PATH, warm
 
 _BY_LOAD = ("/v1/embeddings", "/v1/messages/count_tokens")
 _STORED = r"/v1/responses/{id:[\w-]{1,200}}"
-
-Args = TypeVarTuple("Args")
-Result = TypeVar("Result")
-
-
-async def _step(raw: bytes, work: Callable[[*Args], Result], *args: *Args) -> Result:
-    """For a huge body, a thread lets other requests in between the step's longest calls."""
-    return await asyncio.to_thread(work, *args) if len(raw) > HUGE_BODY_BYTES else work(*args)
 
 
 class Proxy:
@@ -37,10 +27,7 @@ class Proxy:
         self._dispatcher = dispatcher
 
     def app(self) -> web.Application:
-        app = web.Application(
-            client_max_size=self._intake.max_body,
-            middlewares=[*self._intake.middlewares, self._front.handle],
-        )
+        app = web.Application(middlewares=[*self._intake.middlewares, self._front.handle])
         app.add_routes(
             [
                 *(web.post(api.path, partial(self._generate, api)) for api in Api),
@@ -57,24 +44,22 @@ class Proxy:
 
     async def _generate(self, api: Api, request: web.Request) -> web.StreamResponse:
         intake = self._intake
-        raw = await intake.read(request)
-        body = await _step(raw, parse_body, raw)
-        await _step(raw, check_prompt, body, api, intake.max_messages)
-        call = intake.call(request, api, raw, body)
-        candidates = intake.candidates(body)
-        await self._dispatcher.stored.prepare(call, body, candidates)
-        job = await intake.job(call, body, candidates)
-        del body
+        parsed = await intake.parse(request, api, await intake.read(request))
+        call = intake.call(request, api, parsed.raw, parsed.body, parsed.memo)
+        candidates = intake.candidates(parsed.body)
+        await self._dispatcher.stored.prepare(call, parsed.body, candidates)
+        job = await intake.job(call, parsed.body, parsed.memo, candidates)
+        del parsed
         return await self._dispatcher.send(call, job, candidates)
 
     async def _by_load(self, request: web.Request) -> web.StreamResponse:
         raw = await self._intake.read(request)
         body = parse_body(raw)
-        call = self._intake.call(request, None, raw, body)
+        call = self._intake.call(request, None, raw, body, Memo())
         return await self._dispatcher.send(call, None, self._intake.candidates(body))
 
     async def _stored(self, request: web.Request) -> web.StreamResponse:
-        call = self._intake.call(request, None, b"", {})
+        call = self._intake.call(request, None, b"", {}, Memo())
         candidates = Candidates(self._fleet.workers, model="")
         await self._dispatcher.stored.pin(call, request.match_info["id"], candidates)
         return await self._dispatcher.send(call, None, candidates)

@@ -13,6 +13,7 @@ from warmroute.api import Api, Body
 from warmroute.proxy.errors import ApiError
 
 MAX_DEPTH = 128
+_TOO_DEEP = f"the body is nested more than {MAX_DEPTH} levels deep"
 
 _NAMES = {
     str: "a string",
@@ -47,44 +48,59 @@ _CONTENT = (str, list, NoneType)
 # What JavaScript sends after cutting an emoji in two. The decoder calls it a truncated body.
 _LONE_SURROGATE = re.compile(rb"\\ud[89ab][0-9a-f]{2}(?!\\ud[c-f])", re.IGNORECASE)
 
-_split_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+split_fields = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 
 
 def parse_body(raw: bytes) -> Body:
-    too_deep = f"the body is nested more than {MAX_DEPTH} levels deep"
     try:
         body = msgspec.json.decode(raw)
     except RecursionError:
-        raise ApiError(400, too_deep) from None
+        raise ApiError(400, _TOO_DEEP) from None
     except (msgspec.DecodeError, UnicodeDecodeError) as error:
         cause = "it has half of a surrogate pair" if _LONE_SURROGATE.search(raw) else error
         raise ApiError(400, f"the body is not valid JSON: {cause}") from None
     if not isinstance(body, dict):
         raise ApiError(400, f"the body must be a JSON object, not {_NAMES[type(body)]}")
-    level = [body]
-    for _ in range(MAX_DEPTH + 1):
+    count_values(list(body.values()))
+    check_fields(body)
+    return body
+
+
+def count_values(fields: list[Any]) -> int:
+    """How many values there are in these top-level fields. Refuses those nested too deeply."""
+    level, count = fields, 0
+    for _ in range(MAX_DEPTH):
+        count += len(level)
         # Steps from each level's containers to their items, at the speed of C.
         if not (level := gc.get_referents(*level)):
-            break
-    else:
-        raise ApiError(400, too_deep)
+            return count
+    raise ApiError(400, _TOO_DEEP)
 
+
+def check_fields(body: Body) -> None:
     for name, kinds in _OPTIONAL.items():
         if (value := body.get(name)) is not None:
             _expect(name, value, kinds)
-    return body
 
 
 def with_fields(raw: bytes, names: frozenset[str], fields: Mapping[str, Any]) -> bytes:
     """`raw`, a JSON object with these `names`, with top-level fields set, or removed by `UNSET`."""
+    return b"".join(pieces_with_fields(raw, names, fields))
+
+
+def pieces_with_fields(
+    raw: bytes, names: frozenset[str], fields: Mapping[str, Any]
+) -> list[memoryview]:
     if names and fields and names.isdisjoint(fields) and msgspec.UNSET not in fields.values():
-        end = raw.rindex(b"}")
-        return b"".join((memoryview(raw)[:end], b",", msgspec.json.encode(fields)[1:]))
-    merged = {**_split_fields(raw), **fields}
-    return msgspec.json.encode({k: v for k, v in merged.items() if v is not msgspec.UNSET})
+        added = b"," + msgspec.json.encode(fields)[1:]
+        return [memoryview(raw)[: raw.rindex(b"}")], memoryview(added)]
+    merged = {**split_fields(raw), **fields}
+    kept = {name: value for name, value in merged.items() if value is not msgspec.UNSET}
+    return [memoryview(msgspec.json.encode(kept))]
 
 
-def check_prompt(body: Body, api: Api, max_messages: float = math.inf) -> None:
+def check_prompt(body: Body, api: Api, max_messages: float = math.inf, known: int = 0) -> None:
+    """The first `known` messages have been checked before."""
     name, kinds = _PROMPT[api]
     if (prompt := body.get(name)) is None:
         if api is Api.COMPLETIONS and "prompt_embeds" in body:
@@ -96,7 +112,7 @@ def check_prompt(body: Body, api: Api, max_messages: float = math.inf) -> None:
     if name == "messages":
         if not prompt:
             raise ApiError(400, "`messages` must not be empty", name)
-        for at, message in enumerate(prompt):
+        for at, message in enumerate(prompt[known:], known):
             if not (
                 type(message) is dict
                 and type(message.get("role")) is str

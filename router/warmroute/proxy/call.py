@@ -9,7 +9,7 @@ from multidict import CIMultiDict
 
 from warmroute.api import Api, Body
 from warmroute.fleet.worker import Worker
-from warmroute.proxy.body import with_fields
+from warmroute.proxy.body import pieces_with_fields
 from warmroute.scheduling.request import Ticket
 from warmroute.tenants import Tenant
 
@@ -49,11 +49,13 @@ class Call:
         made = self.request.match_info.get("id")
         return self.path.replace(f"responses/{made}", "responses/{id}") if made else self.path
 
-    def body_for(self, worker: Worker, ticket: Ticket | None) -> bytes:
+    def body_for(self, worker: Worker, ticket: Ticket | None) -> list[memoryview]:
         ours: Body = {}
         if ticket and ticket.max_load_tokens is not None:
             ours["max_load_tokens"] = ticket.max_load_tokens
         if self.retain and worker.metrics.pool_kind == "warmroute":
             ours["warmroute_retain"] = self.retain
         fields = self.fields | {"kv_transfer_params": ours | self.transfer} if ours else self.fields
-        return with_fields(self.raw, self.names, fields) if fields else self.raw
+        return (
+            pieces_with_fields(self.raw, self.names, fields) if fields else [memoryview(self.raw)]
+        )

@@ -4,7 +4,6 @@ import logging
 import time
 from random import Random
 
-import aiohttp
 from aiohttp import web
 
 from warmroute.fleet.worker import Health, Worker
@@ -17,6 +16,7 @@ from warmroute.proxy.gate import NO_WORKER, Gate
 from warmroute.proxy.relay import NoAnswer, Relay
 from warmroute.proxy.stored import StoredResponses
 from warmroute.proxy.tally import Tally
+from warmroute.proxy.upstream import Upstream
 from warmroute.scheduling.policies import lowest
 from warmroute.scheduling.request import Job, Ticket
 from warmroute.scheduling.scheduler import Scheduler
@@ -25,13 +25,11 @@ log = logging.getLogger(__name__)
 
 
 class Dispatcher:
-    def __init__(
-        self, scheduler: Scheduler, gate: Gate, session: aiohttp.ClientSession, tally: Tally
-    ) -> None:
+    def __init__(self, scheduler: Scheduler, gate: Gate, upstream: Upstream, tally: Tally) -> None:
         self.observers: list[Observer] = []
         self._scheduler = scheduler
         self._gate = gate
-        self._session = session
+        self._upstream = upstream
         self._tally = tally
         self._rng = Random()
         self.stored = StoredResponses()
@@ -85,7 +83,7 @@ class Dispatcher:
                 relay.headers["x-warmroute-predicted-cached-tokens"] = str(ticket.cached_tokens)
                 if call.on_placed:
                     call.on_placed(worker, ticket)
-            return await relay.run(self._session, call.body_for(worker, ticket))
+            return await relay.run(self._upstream, call.body_for(worker, ticket))
         finally:
             answer = relay.answer
             if relay.status == 200:

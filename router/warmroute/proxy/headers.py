@@ -43,7 +43,7 @@ SESSION_HEADERS = (
 _REQUEST_ID = re.compile(r"[!-~]{1,128}")
 
 
-def passed_on(headers: Headers) -> CIMultiDict[str]:
+def passed_on(headers: Headers | CIMultiDict[str]) -> CIMultiDict[str]:
     return CIMultiDict([item for item in headers.items() if item[0].lower() not in _LOCAL])
 
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import codecs
+import time
 from collections.abc import Callable
 
 import msgspec
@@ -21,12 +22,13 @@ from warmroute.prompt.opening import opening
 from warmroute.prompt.prompt import Prompt
 from warmroute.prompt.reader import PromptReader
 from warmroute.proxy import headers
-from warmroute.proxy.body import with_fields
+from warmroute.proxy.body import check_prompt, with_fields
 from warmroute.proxy.call import Call
 from warmroute.proxy.candidates import Candidates
 from warmroute.proxy.errors import ApiError
 from warmroute.proxy.front import REQUEST_ID, TENANT
 from warmroute.proxy.media import own_media_names
+from warmroute.proxy.recent import Parsed, Recent, parse_turn
 from warmroute.scheduling.request import Job
 from warmroute.settings import Settings, reveal
 
@@ -37,8 +39,10 @@ _REPLY_LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 # As on the hosted APIs, a mark on a shorter prefix does nothing.
 _MIN_RETAINED_TOKENS = 1024
 _MAX_BREAKPOINTS = 4
-# From this size, a rough count first checks that the prompt is worth tokenizing.
-HUGE_BODY_BYTES = 4 << 20
+_READ_BYTES = 1 << 20
+# With this much that is new, every step runs in a thread, and a rough count first checks that the
+# prompt is worth tokenizing.
+_HUGE_BODY_BYTES = 4 << 20
 _ESTIMATE_ERROR = 4
 
 # Returns the top-level fields to replace before a prompt is tokenized and sent; usually none.
@@ -55,19 +59,49 @@ class Intake:
         self._worker_key = reveal(settings.worker_api_key)
         self.editor: Editor | None = None
         self._fleet = fleet
+        self._recent = Recent(settings.prompt_memory_bytes)
 
     async def read(self, request: web.Request) -> bytes:
-        too_large = f"the body is larger than the limit of {self.max_body} bytes (max_body_bytes)"
         if (request.content_length or 0) > self.max_body:
-            raise ApiError(413, too_large)
+            raise self._too_large()
+        request.content.set_read_chunk_size(_READ_BYTES)
+        chunks: list[bytes] = []
+        size = 0
         try:
-            return (await request.read()).removeprefix(codecs.BOM_UTF8)
-        except web.HTTPRequestEntityTooLarge:
-            raise ApiError(413, too_large) from None
+            # `request.read` would copy each byte twice.
+            while not request.content.at_eof():
+                chunks.append(await request.content.readany())
+                if (size := size + len(chunks[-1])) > self.max_body:
+                    raise self._too_large()
         except (web.RequestPayloadError, HttpProcessingError) as error:
             raise ApiError(400, f"the body could not be read: {error}") from None
+        return b"".join(chunks).removeprefix(codecs.BOM_UTF8)
 
-    def call(self, request: web.Request, api: Api | None, raw: bytes, body: Body) -> Call:
+    def _too_large(self) -> ApiError:
+        reason = f"the body is larger than the limit of {self.max_body} bytes (max_body_bytes)"
+        return ApiError(413, reason)
+
+    async def parse(self, request: web.Request, api: Api, raw: bytes) -> Parsed:
+        tenant = request.get(TENANT)
+        scope = f"{api} {tenant.name if tenant else ''}"
+        earlier = self._recent.find(raw, scope)
+
+        def examine() -> Parsed:
+            parsed = parse_turn(raw, "input" if api is Api.RESPONSES else "messages", earlier)
+            check_prompt(parsed.body, api, self.max_messages, parsed.memo.known_items)
+            if tenant:
+                # `call` then finds this in the memo.
+                own_media_names(parsed.body, tenant, parsed.memo)
+            return parsed
+
+        huge = len(raw) - (earlier.offset if earlier else 0) > _HUGE_BODY_BYTES
+        parsed = await asyncio.to_thread(examine) if huge else examine()
+        self._recent.keep(parsed, earlier, scope, time.monotonic())
+        return parsed
+
+    def call(
+        self, request: web.Request, api: Api | None, raw: bytes, body: Body, memo: Memo
+    ) -> Call:
         tenant = request.get(TENANT)
         call = Call(
             request=request,
@@ -87,8 +121,7 @@ class Intake:
             raise ApiError(400, reason, "vllm_xargs")
         if tenant:
             headers.replace_key(call.headers, self._worker_key)
-            # Escapes can spell the name otherwise, so bodies with any are searched too.
-            if (b"uuid" in raw or b"\\u00" in raw) and (renamed := own_media_names(body, tenant)):
+            if renamed := own_media_names(body, tenant, memo):
                 call.raw = with_fields(raw, call.names, renamed)
             # Embeddings are cached by prefix too. Token counts never reach the engine.
             if raw and not call.path.endswith("count_tokens"):
@@ -110,12 +143,12 @@ class Intake:
             model = min(defaults, default="")
         if (candidates := Candidates(fleet.workers, model)).serving():
             return candidates
-        if not (served := fleet.cards()):
+        if not (served := fleet.cards()) or fleet.expects(model):
             raise ApiError(503, "no worker is up")
         message = f"The model `{model[:200]}` does not exist. Served: {', '.join(served)}."
         raise ApiError(404, message, "model")
 
-    async def job(self, call: Call, body: Body, candidates: Candidates) -> Job | None:
+    async def job(self, call: Call, body: Body, memo: Memo, candidates: Candidates) -> Job | None:
         """Also notes in the call what the worker will be asked for on the router's behalf.
 
         None for a prompt that no worker can take. One of them will refuse it in its own words.
@@ -124,7 +157,7 @@ class Intake:
             return None
         api, first = call.api, (usable(workers) or workers)[0]
         assert api and first.reader and first.models
-        if huge := len(call.raw) > HUGE_BODY_BYTES:
+        if huge := len(call.raw) - memo.known_bytes > _HUGE_BODY_BYTES:
             rough = await asyncio.to_thread(estimate, body)
             longest = max(worker.models.max_tokens for worker in workers if worker.models)
             if rough.token_count > _ESTIMATE_ERROR * longest:
@@ -135,13 +168,13 @@ class Intake:
         salt = call.fields.get("cache_salt") or body.get("cache_salt")
         # Timing and placement can be seen, so neither cached tokens nor hints cross salts.
         scope = xxh3_64_intdigest(salt.encode()) if salt else 0
-        prompt = await first.reader.read(api, body, call.raw, scope)
+        prompt = await first.reader.read(api, body, call.raw, scope, memo)
         if prompt.exact:
             reply = next((body[name] for name in _REPLY_LIMITS if type(body.get(name)) is int), 1)
             candidates.context_tokens = prompt.token_count + reply
         pooled = any(worker.metrics.pool_kind == "warmroute" for worker in workers)
         if pooled and may_have_marks(call.raw):
-            call.retain = await _retained(first.reader, api, body, call.raw, prompt, scope)
+            call.retain = await _retained(first.reader, api, body, call.raw, prompt, scope, memo)
         streamed = bool(body.get("stream"))
         options = body.get("stream_options") or {}
         if streamed and api in (Api.CHAT, Api.COMPLETIONS) and not options.get("include_usage"):
@@ -172,7 +205,7 @@ class Intake:
 
 
 async def _retained(
-    reader: PromptReader, api: Api, body: Body, raw: bytes, prompt: Prompt, scope: int
+    reader: PromptReader, api: Api, body: Body, raw: bytes, prompt: Prompt, scope: int, memo: Memo
 ) -> list[tuple[int, int]]:
     try:
         marks = breakpoints(api, body)
@@ -184,7 +217,7 @@ async def _retained(
         raise ApiError(400, f"cache marks may have at most {_MAX_BREAKPOINTS} different lifetimes")
     for head, seconds in marks:
         tokens = (
-            await reader.prefix_tokens(api, head, prompt, raw, scope, Memo())
+            await reader.prefix_tokens(api, head, prompt, raw, scope, memo)
             if head
             else prompt.token_count
         )

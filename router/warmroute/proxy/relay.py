@@ -1,12 +1,11 @@
 """One attempt: sends a request to one worker and relays its answer to the client."""
 
+import asyncio
 from collections.abc import Callable
 from contextlib import suppress
 
-import aiohttp
-from aiohttp import web
+from aiohttp import HttpVersion11, web
 from multidict import CIMultiDict
-from yarl import URL
 
 from warmroute.api import Api
 from warmroute.fleet.client import RANK
@@ -15,6 +14,7 @@ from warmroute.proxy.answer import Answer
 from warmroute.proxy.call import Call
 from warmroute.proxy.errors import ApiError, in_api_shape
 from warmroute.proxy.headers import passed_on
+from warmroute.proxy.upstream import BrokeOff, Connection, Unreachable, Upstream
 
 
 class NoAnswer(Exception):
@@ -25,8 +25,9 @@ class NoAnswer(Exception):
         self.worker_lost = worker_lost
 
 
-class _ClientLeft(Exception):
-    pass
+class _Stream(web.StreamResponse):
+    # They go out in one write with the first event.
+    _send_headers_immediately = False
 
 
 class Relay:
@@ -38,7 +39,10 @@ class Relay:
         self._call = call
         self._worker = worker
         self._on_first_token = on_first_token
-        self._stream: web.StreamResponse | None = None
+        self._stream: _Stream | None = None
+        self._client: asyncio.Transport | None = None
+        self._connection: Connection | None = None
+        self._counted_chunks = 0
 
     @property
     def status(self) -> int:
@@ -48,42 +52,48 @@ class Relay:
         # Clients hang up on the last event, without waiting for the stream to close.
         return 200 if self.answer.complete else self._status
 
-    async def run(self, session: aiohttp.ClientSession, body: bytes) -> web.StreamResponse:
+    async def run(self, upstream: Upstream, body: list[memoryview]) -> web.StreamResponse:
         """Leaving early, as when the client does, closes the connection and so aborts the work."""
-        call, worker = self._call, self._worker
-        query = call.request.rel_url.raw_query_string
-        url = URL(f"{worker.client.url}{call.path}{query and '?'}{query}", encoded=True)
-        headers = call.headers
-        if worker.rank is not None:
-            headers = CIMultiDict(headers, **{RANK: str(worker.rank)})
+        worker = self._worker
+        worker.exchanges.add(self)
         try:
-            async with (
-                worker.exchange(),
-                session.request(
-                    call.request.method,
-                    url,
-                    data=body or None,
-                    headers=headers,
-                    allow_redirects=False,
-                ) as upstream,
-            ):
-                if upstream.status == 200 and upstream.content_type == "text/event-stream":
-                    return await self._relay_stream(upstream)
-                return self._relay_whole(upstream, await upstream.read())
-        except _ClientLeft:
-            assert self._stream is not None
-            return self._stream
-        except aiohttp.ClientConnectorError as error:
+            self._connection = await upstream.connect(worker.client.url)
+            return await self._exchange(self._connection, body)
+        except Unreachable as error:
             worker.set_health(Health.DOWN, str(error))
-            return await self._fail(ApiError(503, f"{worker.name} cannot be reached"))
+            failure = ApiError(503, f"{worker.name} cannot be reached")
         except TimeoutError:
-            return await self._fail(ApiError(504, f"{worker.name} stopped responding"))
-        except aiohttp.ClientError:
-            return await self._fail(ApiError(502, f"{worker.name} broke off its answer"))
+            failure = ApiError(504, f"{worker.name} stopped responding")
+        except BrokeOff:
+            failure = ApiError(502, f"{worker.name} broke off its answer")
+        finally:
+            worker.exchanges.discard(self)
+            if self._connection:
+                upstream.release(self._connection)
+        return await self._fail(failure)
 
-    def _relay_whole(self, upstream: aiohttp.ClientResponse, body: bytes) -> web.Response:
-        self._status = status = upstream.status
-        headers = self._response_headers(upstream)
+    def abort(self) -> None:
+        if self._connection:
+            self._connection.close(TimeoutError())
+
+    async def _exchange(self, connection: Connection, body: list[memoryview]) -> web.StreamResponse:
+        call, rank = self._call, self._worker.rank
+        query = call.request.rel_url.raw_query_string
+        headers = (
+            call.headers.items() if rank is None else [*call.headers.items(), (RANK, str(rank))]
+        )
+        connection.send(call.request.method, f"{call.path}{query and '?'}{query}", headers, body)
+        chunks = [await connection.read()]
+        kind = connection.headers.get("content-type", "")
+        if connection.status == 200 and kind.startswith("text/event-stream"):
+            return await self._relay_stream(connection, chunks.pop())
+        while chunk := await connection.read():
+            chunks.append(chunk)
+        return self._relay_whole(connection, b"".join(chunks))
+
+    def _relay_whole(self, connection: Connection, body: bytes) -> web.Response:
+        self._status = status = connection.status
+        headers = self._response_headers(connection)
         if status < 400:
             self._worker.progress += self._call.api is not None
             self.answer.read_whole(body)
@@ -95,33 +105,50 @@ class Relay:
             raise NoAnswer(response)
         return response
 
-    async def _relay_stream(self, upstream: aiohttp.ClientResponse) -> web.StreamResponse:
-        answer, worker, read = self.answer, self._worker, upstream.content.readany
-        waiting, seen = True, 0
-        while chunk := await read():
-            events = answer.feed(chunk)
+    async def _relay_stream(self, connection: Connection, chunk: bytes) -> web.StreamResponse:
+        answer, request = self.answer, self._call.request
+        while chunk:
+            events = self._events_in(chunk)
             if answer.failure and self._stream is None and answer.failure.status >= 500:
                 # vLLM has said 200 by the time that its engine fails in prefill.
                 return await self._fail(ApiError(answer.failure.status, answer.failure.message))
-            if answer.has_token and answer.data_chunks > seen:
-                seen = answer.data_chunks
-                worker.progress += 1
-                if waiting:
-                    waiting = False
-                    self._on_first_token()
-            if not events:
-                continue
             try:
                 # The headers wait for the first event, so a failure in prefill can be retried.
-                if self._stream is None:
-                    self._stream = web.StreamResponse(headers=self._response_headers(upstream))
-                    await self._stream.prepare(self._call.request)
-                await self._stream.write(events)
+                if events and self._stream is None:
+                    self._stream = _Stream(headers=self._response_headers(connection))
+                    await self._stream.prepare(request)
+                    self._client = request.transport if request.version >= HttpVersion11 else None
+                if self._stream is not None and connection.exhausted and answer.complete:
+                    await self._stream.write_eof(events)
+                    return self._stream
+                if self._stream is not None and events:
+                    await self._stream.write(events)
             except ConnectionError:
-                raise _ClientLeft from None
+                assert self._stream is not None
+                return self._stream
+            chunk = await connection.read(self._pass_on if self._client else None)
         if self._stream is None or not answer.complete:
-            raise aiohttp.ClientPayloadError
+            raise BrokeOff
         return self._stream
+
+    def _pass_on(self, chunk: bytes) -> bool:
+        """The usual way of a chunk. It is left to `_relay_stream` if the client is behind."""
+        client = self._client
+        if client is None or client.is_closing() or client.get_write_buffer_size():
+            return False
+        if events := self._events_in(chunk):
+            client.write(b"%x\r\n%s\r\n" % (len(events), events))
+        return True
+
+    def _events_in(self, chunk: bytes) -> bytes:
+        answer = self.answer
+        events = answer.feed(chunk)
+        if answer.has_token and answer.data_chunks > self._counted_chunks:
+            if not self._counted_chunks:
+                self._on_first_token()
+            self._counted_chunks = answer.data_chunks
+            self._worker.progress += 1
+        return events
 
     async def _fail(self, error: ApiError) -> web.StreamResponse:
         self._status = error.status
@@ -134,7 +161,7 @@ class Relay:
                 await self._stream.write(error.event(self._call.api or Api.CHAT))
         return self._stream
 
-    def _response_headers(self, upstream: aiohttp.ClientResponse) -> CIMultiDict[str]:
-        headers = passed_on(upstream.headers)
+    def _response_headers(self, connection: Connection) -> CIMultiDict[str]:
+        headers = passed_on(connection.headers)
         headers.update(self.headers)
         return headers

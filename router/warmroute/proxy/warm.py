@@ -11,7 +11,7 @@ from warmroute.api import Api, Body
 from warmroute.fleet.worker import Worker
 from warmroute.prompt.dialect import api_of
 from warmroute.proxy.answer import Answer
-from warmroute.proxy.body import check_prompt, parse_body
+from warmroute.proxy.body import parse_body
 from warmroute.proxy.dispatch import Dispatcher
 from warmroute.proxy.errors import ApiError
 from warmroute.proxy.intake import Intake
@@ -73,15 +73,15 @@ class _Placement:
 
 async def warm(intake: Intake, dispatcher: Dispatcher, request: web.Request) -> web.StreamResponse:
     raw = await intake.read(request)
-    body = parse_body(raw)
-    api = _api_of(request, body)
-    check_prompt(body, api, intake.max_messages)
+    api = _api_of(request, raw)
+    parsed = await intake.parse(request, api, raw)
+    body = parsed.body
     fields = _for_one_token(api, body)
-    call = intake.call(request, api, raw, body)
+    call = intake.call(request, api, raw, body, parsed.memo)
     candidates = intake.candidates(body)
     await dispatcher.stored.prepare(call, body | fields, candidates)
     call.fields |= fields
-    job = await intake.job(call, body | fields, candidates)
+    job = await intake.job(call, body | fields, parsed.memo, candidates)
     if job:
         # A mark also makes the pool write what the worker's own cache already had.
         call.retain.append((job.prompt.token_count, _WARM_SECONDS))
@@ -110,12 +110,12 @@ async def warm(intake: Intake, dispatcher: Dispatcher, request: web.Request) -> 
     return response
 
 
-def _api_of(request: web.Request, body: Body) -> Api:
+def _api_of(request: web.Request, raw: bytes) -> Api:
     if name := request.query.get("api"):
         if name not in tuple(Api):
             raise ApiError(400, f"`api` must be one of {', '.join(Api)}", "api")
         return Api(name)
-    return Api.MESSAGES if "anthropic-version" in request.headers else api_of(body)
+    return Api.MESSAGES if "anthropic-version" in request.headers else api_of(parse_body(raw))
 
 
 def _for_one_token(api: Api, body: Body) -> Body:
