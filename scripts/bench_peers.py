@@ -68,6 +68,7 @@ PEERS = {
     ),
     # At its default threshold of 64, a shared system prompt draws everyone to one worker.
     "vllm-router": (("vllm-router", "--policy=cache_aware", "--balance-abs-threshold=4"), False),
+    "vllm-router-kv": (("vllm-router", KV_AWARE), False),
     "vllm-router-affinity": (
         ("vllm-router", KV_AWARE, "--kv-aware-session-affinity-ttl-secs=600"),
         True,
@@ -91,7 +92,7 @@ async def peer_router(folder, command, workers):
         if KV_AWARE in flags:
             async with aiohttp.request("GET", running.admin_url + "/metrics") as response:
                 lines = (await response.text()).splitlines()
-            # Without hits, the policy has placed by load alone.
+            # Without hits it has placed by load alone. With affinity, it looks up only first turns.
             print(*(line for line in lines if line.startswith(KV_LOOKUPS)), file=sys.stderr)
 
 
