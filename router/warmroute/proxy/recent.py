@@ -128,7 +128,8 @@ class Recent:
                 continue
             view = memoryview(parsed.raw)
             for items, offset in reversed(parsed.cuts):
-                if raw.startswith(view[:offset]):
+                # A cut before this anchor has its own, and another body may match more.
+                if offset >= at and raw.startswith(view[:offset]):
                     return Earlier(parsed, items, offset)
             if not (comparisons := comparisons - 1):
                 break
