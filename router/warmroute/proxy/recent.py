@@ -86,7 +86,7 @@ def _parse(raw: bytes, name: str, earlier: Earlier | None) -> Parsed | None:
     # Speed can be seen, so nothing is shared between salts.
     if known and body.get("cache_salt") != before.body.get("cache_salt"):
         return None
-    values = before.values + count_values(changed)
+    values = count_values(changed) + (known and before.values * known // len(before.body[name]))
     check_fields(body)
     body[name] = before.body[name][:known] + items
 
