@@ -2,6 +2,8 @@
 
 from collections import Counter
 from collections.abc import Sequence
+from itertools import chain, groupby
+from operator import attrgetter
 from typing import NamedTuple
 
 import msgspec
@@ -13,6 +15,7 @@ from warmroute.prompt.keys import TOKEN_BYTES, chain_keys, pack_tokens, root_key
 
 _MAX_UNKEYED = 100_000
 _MAX_ORPHANS = 10_000
+_KIND, _HASHES = attrgetter("type", "medium"), attrgetter("block_hashes")
 
 
 class Batch(NamedTuple):
@@ -79,28 +82,24 @@ class Follower:
                 self._clear()
 
     def _apply(self, events: list[Event]) -> None:
-        # Removals and host stores come one block to an event, and are applied many at a time.
-        kind: str = ""
-        medium: str | None = None
-        hashes: list[int | bytes] = []
-        for event in events:
-            if self.group not in (None, event.group_idx or 0) and event.type != "AllBlocksCleared":
-                continue
-            if event.type != kind or event.medium != medium:
-                if hashes:
-                    self._apply_by_hash(kind, medium, numbers(hashes))
-                kind, medium, hashes = event.type, event.medium, []
+        for (kind, medium), run in groupby(events, _KIND):
             if kind == "AllBlocksCleared":
                 self.cache.clear()
                 self.journal = None
             elif kind == "BlockStored" and medium in ("GPU", None):
-                self._store(event)
+                for event in run:
+                    self._store(event)
             else:
-                hashes += event.block_hashes
-        if hashes:
-            self._apply_by_hash(kind, medium, numbers(hashes))
+                # These come one block to an event, and are far cheaper taken together.
+                if (group := self.group) is not None:
+                    run = (event for event in run if (event.group_idx or 0) == group)
+                self._apply_by_hash(
+                    kind, medium, numbers([*chain.from_iterable(map(_HASHES, run))])
+                )
 
     def _apply_by_hash(self, kind: str, medium: str | None, hashes: list[int]) -> None:
+        if not hashes:
+            return
         match kind, medium:
             case "BlockRemoved", "GPU" | None:
                 self._change(self.cache, Change(hashes, ()))
@@ -115,7 +114,8 @@ class Follower:
                     keys.difference_update(map(self.cache.key_of, hashes))
 
     def _store(self, event: Event) -> None:
-        if not (event.spells_prefix and self._adopt_layout(event)):
+        ours = self.group in (None, event.group_idx or 0)
+        if not (ours and event.spells_prefix and self._adopt_layout(event)):
             return
         hashes, packed = numbers(event.block_hashes), pack_tokens(event.token_ids)
         if (parent := event.parent) is None:

@@ -19,6 +19,7 @@ _REPLAY_SILENCE_MS = 2000
 _TURN_SECONDS = 0.002
 # Two for each worker. ZMQ's own limit is 1,023.
 _MAX_SOCKETS = 16_384
+_NOBLOCK = int(zmq.NOBLOCK)
 _ANY_HOST = ("*", "0.0.0.0", "::")
 
 
@@ -63,20 +64,22 @@ class _Inlet:
         self._read()
 
     def _read(self) -> None:
-        sub, deadline, waiting = self._sub, time.monotonic() + _TURN_SECONDS, True
+        sub, deadline, emptied = self._sub, time.monotonic() + _TURN_SECONDS, False
         try:
-            while (waiting := bool(sub.get(zmq.EVENTS))) and time.monotonic() < deadline:
-                frames = [frame := sub.recv(copy=False)]
+            while time.monotonic() < deadline:
+                frames = [frame := sub.recv(_NOBLOCK, False)]
                 while frame.more:
-                    frames.append(frame := sub.recv(copy=False))
+                    frames.append(frame := sub.recv(_NOBLOCK, False))
                 if len(frames) == 3 and len(frames[1]) == 8:
                     batch = Batch(int.from_bytes(frames[1].bytes), frame.bytes)
                     for deliver, topic in self.topics.items():
                         if topic == frames[0].bytes:
                             deliver(batch)
+        except zmq.Again:
+            emptied = True
         finally:
             # ZMQ signals only a socket that was read to its end.
-            if waiting and not self._next:
+            if not (emptied or self._next or sub.closed):
                 self._next = self._loop.call_soon(self._resume)
 
 

@@ -6,6 +6,7 @@ Keys are stored in Redis: a change here needs a new record format version.
 
 from array import array
 from collections.abc import Iterable
+from struct import Struct
 
 import msgspec
 import numpy as np
@@ -33,7 +34,6 @@ def root_key(model: str, adapter: str | None = None, salt: str | None = None) ->
 def chain_keys(parent: int, packed: bytes, block_size: int) -> list[int]:
     """One key for each full block of packed tokens; a partial last block has none."""
     step = block_size * TOKEN_BYTES
-    return [
-        parent := xxh3_64_intdigest(packed[start : start + step], parent)
-        for start in range(0, len(packed) - step + 1, step)
-    ]
+    # Not `struct.unpack`, which would keep a hundred formats, each as long as a prompt.
+    blocks = Struct(f"{step}s" * (len(packed) // step)).unpack_from(packed)
+    return [parent := xxh3_64_intdigest(block, parent) for block in blocks]

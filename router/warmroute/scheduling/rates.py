@@ -5,7 +5,9 @@ recent GPU. What is learned is how many times slower or faster a worker is.
 """
 
 import math
+from bisect import bisect_left
 from collections import deque
+from itertools import accumulate
 
 _REQUEST_SECONDS = 0.02
 _TOKEN_SECONDS = 2.5e-5
@@ -15,7 +17,7 @@ HELD_TOKEN_SECONDS = 4e-8
 
 _WINDOW = 48
 _FASTEST = 0.05
-_UNSORTED_SHARE = 0.1
+_UNSORTED_SHARE = 0.2
 # A worker gets figures of its own only on clear evidence, or noise would tilt the balance.
 _OWN_SAMPLES = 12
 _OWN_RATIO = 1.5
@@ -44,12 +46,10 @@ class Gauge:
         # Sorting for every sample would be the dearest part of a turn.
         if self._unsorted < _UNSORTED_SHARE * self._weight:
             return
-        self._weight, self._unsorted = sum([weight for _, weight in self.samples]), 0.0
-        below = self._weight / 2
-        for ratio, weight in sorted(self.samples):
-            if (below := below - weight) <= 0:
-                self.scale = max(ratio, _FASTEST)
-                return
+        ratios, weights = zip(*sorted(self.samples), strict=True)
+        below = list(accumulate(weights))
+        self.scale = max(ratios[bisect_left(below, below[-1] / 2)], _FASTEST)
+        self._weight, self._unsorted = below[-1], 0.0
 
 
 class FleetSpeed:
