@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import random
 import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
@@ -18,8 +19,10 @@ from warmroute.settings import Settings
 
 log = logging.getLogger(__name__)
 
-# /metrics is 80 KB that the worker has to format, so it is read on every third check.
+# /metrics is 80 KB that the worker has to format, so it is read on every third check, and on
+# every twelfth while the worker does nothing.
 _CHECKS_PER_SURVEY = 3
+_MOST_SKIPPED = 3
 _DISTRUST = 0.35
 
 
@@ -49,6 +52,8 @@ class Monitor:
         self._described = False
         self._stalled = False
         self._distrusted = False
+        self._surveyed: tuple[int, float, int] | None = None
+        self._skipped = 0
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -57,7 +62,8 @@ class Monitor:
 
     async def _watch_health(self) -> None:
         worker = self._worker
-        checks = failures = 0
+        # Workers that were found together are not all checked at the same moment ever after.
+        checks, failures, pause = random.randrange(_CHECKS_PER_SURVEY), 0, random.random()
         while not cancelled():
             try:
                 await worker.client.check_health()
@@ -73,7 +79,8 @@ class Monitor:
                 self._failed(error, failures)
             self.looked.set()
             checks += 1
-            await asyncio.sleep(self._interval)
+            await asyncio.sleep(pause * self._interval)
+            pause = 1
 
     def _failed(self, error: WorkerError, failures: int) -> None:
         worker = self._worker
@@ -88,6 +95,10 @@ class Monitor:
     async def _survey(self) -> None:
         worker = self._worker
         models, metrics = await worker.client.models(), worker.metrics
+        if self._may_skip(models):
+            worker.models, self._skipped = models, self._skipped + 1
+            return
+        self._surveyed, self._skipped = self._progress(), 0
         # A worker can serve without the remaining routes, so their failure is only a delay.
         with suppress(WorkerError):
             metrics = await worker.client.metrics()
@@ -117,6 +128,17 @@ class Monitor:
                 worker.name,
             )
         self._distrusted = distrusted
+
+    def _may_skip(self, models: Models) -> bool:
+        worker = self._worker
+        return (
+            self._described
+            and self._skipped < _MOST_SKIPPED
+            and self._engine == (models.root, worker.metrics.started)
+            and worker.health is Health.UP
+            and not worker.busy
+            and self._progress() == self._surveyed
+        )
 
     def _progress(self) -> tuple[int, float, int]:
         worker = self._worker

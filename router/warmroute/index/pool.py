@@ -5,6 +5,7 @@ workers have computed. A key stands for the whole prefix up to it and pools drop
 it is enough to remember every sixteenth key and each prompt's last.
 """
 
+from bisect import bisect_left
 from collections import OrderedDict, deque
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -45,11 +46,9 @@ class PoolHints:
         """How many leading blocks the pool holds."""
         self._drop(now)
         hints = self._hints
-        depth = 0
-        for key in keys[_STRIDE - 1 :: _STRIDE]:
-            if key not in hints:
-                break
-            depth += _STRIDE
+        # A prefix's tail is dropped before its head, so those that are left lead.
+        strides = range(_STRIDE - 1, len(keys), _STRIDE)
+        depth = _STRIDE * bisect_left(strides, True, key=lambda at: keys[at] not in hints)
         for end in range(min(depth + _STRIDE - 1, len(keys)), depth, -1):
             if keys[end - 1] in hints:
                 return end
