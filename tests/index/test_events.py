@@ -123,3 +123,9 @@ def test_blocks_after_a_prefix_stored_before_we_listened_are_still_followed(work
 def test_blocks_of_an_unknown_prefix_are_not_guessed(worker):
     worker.send(stored([3], TOKENS[:4], parent=2))
     assert len(worker.index) == 0
+
+
+def test_removals_apply_in_order_with_the_stores_between_them(worker):
+    worker.send(stored([1, 2, 3], TOKENS))
+    worker.send(removed([3]), removed([2]), stored([2], TOKENS[4:8], parent=1), removed([9]))
+    assert (worker.blocks(TOKENS), worker.cache.confirmed_blocks) == (2, 2)

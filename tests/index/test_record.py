@@ -108,3 +108,21 @@ async def test_a_damaged_record_is_ignored(redis):
     await record.flush()
     await redis.rpush(*await redis.keys("*:blocks"), b"damaged")
     assert (await restored(redis)).blocks(A) == 0
+
+
+async def test_branches_and_host_memory_come_back_from_a_snapshot_and_from_changes(redis):
+    worker, record = recorded(redis)
+    other = [*A[:4], *B]
+
+    def on_host(hashes):
+        return stored(hashes, [], medium="CPU")
+
+    worker.send(stored([1, 2, 3], A), on_host([1, 2, 3]), removed([3]))
+    await record.flush()
+    worker.send(stored([4, 5, 6], B, parent=1), on_host([5, 6]), removed([6, 5]))
+    for _ in ("changes", "snapshot"):
+        await record.flush()
+        second = await restored(redis)
+        matches = [second.match([*tokens, 0]) for tokens in (A, other)]
+        assert [(match.blocks, match.host_tokens) for match in matches] == [(2, 12), (2, 16)]
+        worker.follower.journal = None
