@@ -9,7 +9,7 @@ VLLM_PYTHON := $(or $(WARMROUTE_TEST_VLLM),.vllm)/venv/bin/python
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
 .DEFAULT_GOAL := help
-.PHONY: help demo test test-vllm test-pool test-k8s bench-vllm bench-pool bench-overhead vllm vllm-pool lint clean
+.PHONY: help demo test test-vllm test-pool test-k8s k8s-tools bench-vllm bench-pool bench-overhead vllm vllm-pool lint clean
 
 help:
 	@echo 'make demo       run the router in front of simulated workers'
@@ -36,9 +36,11 @@ test-vllm: .venv/installed-dev vllm
 test-pool: .venv/installed-dev vllm-pool
 	WARMROUTE_TEST_REQUIRE_VLLM=1 $(BIN)/pytest -m pool $(ARGS)
 
-test-k8s: .venv/installed-dev vllm-pool
-	scripts/install_k8s_tools.sh
+test-k8s: k8s-tools .venv/installed-dev vllm-pool
 	PATH="$(CURDIR)/.tools/bin:$$PATH" WARMROUTE_TEST_REQUIRE_VLLM=1 $(BIN)/pytest -m k8s $(ARGS)
+
+k8s-tools:
+	scripts/install_k8s_tools.sh
 
 bench-pool: .venv/installed
 	PYTHONPATH=pool $(BIN)/python -m scripts.bench_pool $(ARGS)

@@ -8,6 +8,11 @@ export PATH="$tools/bin:$PATH"
 has() { command -v "$1" >/dev/null; }
 fail() { echo "$1; see docs/development.md" >&2; exit 1; }
 
+[[ $(uname) == Linux ]] || fail "these tests need Linux's network namespaces"
+for program in unshare nsenter ip; do
+    PATH=$PATH:/usr/sbin has "$program" || fail "install util-linux and iproute2: $program is missing"
+done
+
 packages=()
 has kube-apiserver && has kube-controller-manager || packages+=(kubernetes-server=1.34.3)
 has kubectl || packages+=(kubernetes-client=1.34.3)

@@ -23,7 +23,6 @@ from pydantic import (
 )
 
 from warmroute.discovery.source import parse_source
-from warmroute.index.urls import client_for
 
 log = logging.getLogger(__name__)
 
@@ -74,6 +73,9 @@ def _distinct(urls: list[str]) -> list[str]:
 
 
 def _redis_url(url: SecretStr) -> SecretStr:
+    # redis is slow to import, and most commands do not need it.
+    from warmroute.index.urls import client_for
+
     client_for(url.get_secret_value())
     return url
 

@@ -116,15 +116,12 @@ async def test_a_new_pod_at_an_old_address_inherits_neither_cache_nor_drain(toke
             assert (await router.post(body)).predicted > 900
             await router.admin("POST", "/api/workers/vllm-0/drain")
             (old,) = router.workers
-            async with old.exchange():
-                sources[ONE] = [Endpoint(url, "vllm-0", "new")]
-                await until(lambda: serving(router) == ["vllm-0"])
-                assert (
-                    len({w.name for w in router.workers})
-                    == len({w.id for w in router.workers})
-                    == 2
-                )
-                assert (await router.post(body)).predicted == 0
+            old.exchanges.add("a request that has not ended")
+            sources[ONE] = [Endpoint(url, "vllm-0", "new")]
+            await until(lambda: serving(router) == ["vllm-0"])
+            assert len({w.name for w in router.workers}) == len({w.id for w in router.workers}) == 2
+            assert (await router.post(body)).predicted == 0
+            old.exchanges.clear()
             await until(lambda: old not in router.workers)
 
 

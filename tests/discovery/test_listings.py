@@ -168,6 +168,11 @@ def test_endpoints_that_are_not_pods_get_steady_names():
     assert found[1][0].startswith("vllm-") and "10.0" not in found[1][0]
 
 
+def test_a_name_that_no_header_could_hold_is_replaced():
+    ((name, *_),) = Service().see(piece(pod("a\r\nSet-Cookie: x", "10.0.0.1")))
+    assert name.startswith("vllm-")
+
+
 def test_dns_gives_one_family_of_addresses():
     source = parse_source("dns+https://vllm.llm:8443")
 

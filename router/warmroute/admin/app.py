@@ -61,7 +61,7 @@ class Admin:
         return app
 
     async def _scrape(self, _: web.Request) -> web.Response:
-        return scrape_response(self._read_metrics())
+        return await scrape_response(self._read_metrics())
 
     async def _workers(self, _: web.Request) -> web.Response:
         return web.json_response(

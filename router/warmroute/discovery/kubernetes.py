@@ -56,6 +56,14 @@ async def listings(source: Source) -> AsyncGenerator[Listing]:
                 await asyncio.sleep(_PAUSE_SECONDS)
     except TimeoutError:
         raise DiscoveryError("the Kubernetes API does not answer") from None
+    except aiohttp.ClientConnectorError as error:
+        # Its own message differs at each try, and so would be logged at each.
+        where = f"{error.host}:{error.port}"
+        raise DiscoveryError(
+            f"cannot reach the Kubernetes API at {where}: {error.os_error}"
+        ) from None
+    except aiohttp.ClientPayloadError:
+        raise DiscoveryError("the connection to the Kubernetes API broke") from None
     except (aiohttp.ClientError, HttpProcessingError) as error:
         raise DiscoveryError(f"cannot reach the Kubernetes API: {error}") from None
     except msgspec.DecodeError as error:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import random
 from collections.abc import Callable
-from contextlib import aclosing
+from contextlib import aclosing, suppress
 
 from warmroute.discovery import dns, kubernetes
 from warmroute.discovery.members import Members
@@ -15,11 +15,18 @@ log = logging.getLogger(__name__)
 _LISTINGS = {"kubernetes": kubernetes.listings, "dns": dns.listings}
 _FIRST_RETRY_SECONDS = 0.25
 _LAST_RETRY_SECONDS = 4.0
+# A list that works can be followed by a watch that is refused.
+_PROOF_SECONDS = 1.0
 
 
 async def look_once(source: Source) -> Listing:
     async with aclosing(_LISTINGS[source.kind](source)) as listings:
-        return await anext(listings)
+        listing = await anext(listings)
+        with suppress(TimeoutError):
+            async with asyncio.timeout(_PROOF_SECONDS):
+                while True:
+                    listing = await anext(listings)
+        return listing
 
 
 class Scout:
@@ -31,6 +38,7 @@ class Scout:
         self._on_change = on_change
         self._members = Members()
         self._timer: asyncio.TimerHandle | None = None
+        self._recovery: asyncio.TimerHandle | None = None
 
     async def run(self) -> None:
         loop, pause = asyncio.get_running_loop(), _FIRST_RETRY_SECONDS
@@ -41,7 +49,6 @@ class Scout:
                     await self._follow()
                 except DiscoveryError as error:
                     self._report(str(error))
-                # By time, since a list that works may be followed by a watch that never does.
                 lasted = loop.time() - began > _LAST_RETRY_SECONDS
                 pause = _FIRST_RETRY_SECONDS if lasted else min(2 * pause, _LAST_RETRY_SECONDS)
                 await asyncio.sleep(pause * random.uniform(0.5, 1))
@@ -69,8 +76,15 @@ class Scout:
             self._timer.cancel()
 
     def _report(self, problem: str | None) -> None:
-        if problem and problem != self.problem:
-            log.warning("%s: %s", self.source.text, problem)
-        elif self.problem and not problem:
-            log.info("%s answers again", self.source.text)
-        self.problem = problem
+        if problem:
+            if problem != self.problem:
+                log.warning("%s: %s", self.source.text, problem)
+            if self._recovery:
+                self._recovery.cancel()
+            self.problem, self._recovery = problem, None
+        elif self.problem and not self._recovery:
+            self._recovery = asyncio.get_running_loop().call_later(_PROOF_SECONDS, self._recover)
+
+    def _recover(self) -> None:
+        log.info("%s answers again", self.source.text)
+        self.problem = self._recovery = None

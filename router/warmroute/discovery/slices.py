@@ -1,14 +1,18 @@
 """A Service's EndpointSlices, read as endpoints. No I/O."""
 
+import re
 from collections.abc import Collection, Iterator
+from typing import Annotated
 
-from msgspec import Struct, field
+from msgspec import Meta, Struct, field
 
 from warmroute.discovery.source import DiscoveryError, Endpoint, Listing, Source
 
 # An endpoint that moves to another slice may leave the old one first.
 _GRACE_SECONDS = 2.0
 _USUAL_PORT = "http"
+# A name goes into headers and paths, and the API lets a reference hold any text.
+_PLAIN_NAME = re.compile(r"[a-z0-9][a-z0-9.-]{0,252}")
 
 
 class Metadata(Struct, rename="camel"):
@@ -28,7 +32,7 @@ class _Reference(Struct):
 
 
 class _Endpoint(Struct, rename="camel"):
-    addresses: list[str]
+    addresses: Annotated[list[str], Meta(min_length=1)]
     conditions: _Conditions = field(default_factory=_Conditions)
     target_ref: _Reference = field(default_factory=_Reference)
     hostname: str = ""
@@ -68,7 +72,8 @@ def _endpoints(source: Source, piece: Slice) -> Iterator[Endpoint]:
     for endpoint in piece.endpoints or ():
         # Further addresses have no defined meaning.
         url, pod = source.url(endpoint.addresses[0], port), endpoint.target_ref
-        name = pod.name or endpoint.hostname or source.name_for(url)
+        if not _PLAIN_NAME.fullmatch(name := pod.name or endpoint.hostname):
+            name = source.name_for(url)
         ready, terminating = endpoint.conditions.ready, endpoint.conditions.terminating
         yield Endpoint(url, name, pod.uid, ready is not False, bool(terminating))
 

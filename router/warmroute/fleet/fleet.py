@@ -117,6 +117,8 @@ class Fleet:
                 self._add(server, None)
         names = {server.name for server in servers}
         for worker in [worker for gone in present.values() for worker in gone]:
+            if not self.leaving(worker):
+                log.info("%s leaves once its %d requests have ended", worker.name, worker.in_flight)
             self._retire(worker)
             # A StatefulSet's new pod has the name of the old one, and metrics need two.
             if (server := self._servers[worker]).name in names:

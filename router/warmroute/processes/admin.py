@@ -81,7 +81,7 @@ class JointAdmin:
             Numbers("warmroute_processes", "Processes that answer", [(len(readings), {})], True),
             Numbers("warmroute_process_restarts", "Processes replaced", [(restarts, {})]),
         ]
-        return scrape_response([*families, *ours])
+        return await scrape_response([*families, *ours])
 
     async def _workers(self, _: web.Request) -> web.Response:
         return web.json_response(join_workers(_decoded(await self._ask_some(_WORKERS))))

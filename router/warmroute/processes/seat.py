@@ -17,7 +17,13 @@ from warmroute.settings import Settings
 from warmroute.telemetry.series import Distribution, Family, Numbers
 
 # These guard memory, so they hold for the whole.
-_DIVIDED = ("max_requests", "max_connections", "max_queue", "insights_memory_bytes")
+_DIVIDED = (
+    "max_requests",
+    "max_connections",
+    "max_queue",
+    "prompt_memory_bytes",
+    "insights_memory_bytes",
+)
 # On a child's private admin socket only.
 FAMILIES_PATH = "/families"
 

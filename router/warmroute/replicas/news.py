@@ -54,7 +54,7 @@ class Order(msgspec.Struct, array_like=True, tag=2):
     # The pod that it is about, if the server was discovered as one.
     instance: str = ""
     # Keeps a server's name the same on replicas that start later.
-    name: Annotated[str, msgspec.Meta(max_length=64)] | None = None
+    name: Annotated[str, msgspec.Meta(pattern=r"^worker-[0-9]{1,9}\Z")] | None = None
 
 
 Event = Woke | Rested | Order

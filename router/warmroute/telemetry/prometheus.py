@@ -1,5 +1,6 @@
 """Metrics in Prometheus's text format."""
 
+import asyncio
 from collections.abc import Iterator, Sequence
 from itertools import accumulate
 
@@ -23,8 +24,10 @@ def render(families: Sequence[Family]) -> bytes:
     return generate_latest(_Scrape(families))
 
 
-def scrape_response(families: Sequence[Family]) -> web.Response:
-    return web.Response(body=render(families), headers={"Content-Type": CONTENT_TYPE_LATEST})
+async def scrape_response(families: Sequence[Family]) -> web.Response:
+    """In a thread, since the text for a large fleet would hold up every stream."""
+    text = await asyncio.to_thread(render, families)
+    return web.Response(body=text, headers={"Content-Type": CONTENT_TYPE_LATEST})
 
 
 def _numbers(family: Numbers) -> Metric:
