@@ -14,7 +14,8 @@ def test_six_growing_requests_cost_what_each_way_of_caching_should():
     def share(cacheable):
         stored = [0, *map(cacheable, SIZES)]
         turns = [split(size, stored[n], 0, 0, stored[n + 1]) for n, size in enumerate(SIZES)]
-        return round(sum(map(tariff.cost, turns)) / sum(map(tariff.cost_without_cache, turns)), 2)
+        cost, without_cache, _ = map(sum, zip(*map(tariff.costs, turns), strict=True))
+        return round(cost / without_cache, 2)
 
     assert [share(lambda _: 0), share(lambda _: 8000), share(lambda size: size)] == [1, 0.56, 0.37]
 

@@ -82,6 +82,26 @@ async def test_the_store_gives_up_its_oldest_records_at_each_limit():
         assert (totals["turns"], len(turns)) == (6, 4)
 
 
+async def test_totals_add_up_over_writes_and_a_search_reads_every_conversation():
+    async with connect(None) as redis:
+        store = Store(redis, Limits(3600))
+        for start in range(0, 3000, 200):
+            await store.write([record(n, lost=n % 7 * n) for n in range(start, start + 200)])
+        await store.write([record(2999), record(2999, lost=5), record(21, lost=9)])
+        await store.write([record(2999)])
+        total, page = await store.conversations("lost", "TASK-2", 0, 2000)
+        wanted = [n for n in range(3000) if str(n).startswith("2")]
+        assert total == len(wanted) and sorted(int(a.id, 16) for a, _ in page) == wanted
+        losses = [totals.get("tokens_lost", 0) for _, totals in page]
+        assert losses == sorted(losses, reverse=True)
+        _, totals, _ = await store.conversation(f"{2999:016x}")
+        assert (totals["turns"], totals["breaks"], totals["n:date"]) == (4, 2, 2)
+        assert totals["lost:date"] == totals["tokens_lost"] == 3 * 2999 + 5
+        assert totals["read"] == 20_000 and totals["ttft"] == pytest.approx(0.8)
+        _, page = await store.conversations("lost", "task-21", 0, 500)
+        assert [int(a.id, 16) for a, t in page if t.get("tokens_lost") == 9] == [21]
+
+
 async def test_short_of_memory_a_break_is_still_counted_but_not_named(tokenizer):
     limit = 100_000
     async with cluster(tokenizer, 1, {"insights_memory_bytes": limit}) as router:

@@ -1,8 +1,10 @@
 """The insights' records as JSON."""
 
+import asyncio
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import asdict
+from typing import TypeVar
 
 import msgspec
 from aiohttp import web
@@ -19,6 +21,11 @@ from warmroute.insights.store import STEP_SECONDS
 
 LONG_TOKENS = 128_000
 _LEAST_BARS, _MOST_BARS = 12, 60
+_ROWS_AT_ONCE = 64
+_CAUSES = [(cause, f"n:{cause}", f"lost:{cause}") for cause in Cause]
+
+A = TypeVar("A")
+B = TypeVar("B")
 
 
 class _Refusal(Exception):
@@ -105,7 +112,7 @@ async def _conversations(recorder: Recorder, request: web.Request) -> Body:
         _number(request, "offset", 0, 0, 1_000_000),
         _number(request, "limit", 50, 1, 500),
     )
-    return {"total": total, "conversations": [_about(a) | _totals(totals) for a, totals in page]}
+    return {"total": total, "conversations": await _each(page, _summary)}
 
 
 async def _conversation(recorder: Recorder, request: web.Request) -> Body:
@@ -113,8 +120,25 @@ async def _conversation(recorder: Recorder, request: web.Request) -> Body:
         raise _Refusal(404, "no conversation has this id; its record may have expired")
     about, totals, turns = found
     first = int(totals["turns"]) - len(turns) + 1
-    history = [{"turn": number, **_turn(turn)} for number, turn in enumerate(turns, first)]
-    return _about(about) | _totals(totals) | {"history": history}
+    return _summary(about, totals) | {"history": await _each(enumerate(turns, first), _numbered)}
+
+
+async def _each(rows: Iterable[tuple[A, B]], describe: Callable[[A, B], Body]) -> list[msgspec.Raw]:
+    """As JSON, letting other requests in now and then."""
+    described = []
+    for row in rows:
+        described.append(msgspec.Raw(msgspec.json.encode(describe(*row))))
+        if len(described) % _ROWS_AT_ONCE == 0:
+            await asyncio.sleep(0)
+    return described
+
+
+def _summary(about: About, totals: Totals) -> Body:
+    return _about(about) | _totals(totals)
+
+
+def _numbered(number: int, turn: Turn) -> Body:
+    return {"turn": number, **_turn(turn)}
 
 
 def _number(request: web.Request, name: str, default: int, least: int, most: int) -> int:
@@ -140,9 +164,9 @@ def _totals(totals: Totals) -> Body:
     counts = _counts(totals)
     tokens, turns = Tokens(**counts["tokens"]), counts["turns"]
     causes = [
-        {**_cause(cause), "breaks": breaks, "tokens_lost": totals.get(f"lost:{cause}", 0)}
-        for cause in Cause
-        if (breaks := totals.get(f"n:{cause}"))
+        {**_cause(cause), "breaks": breaks, "tokens_lost": totals.get(lost, 0)}
+        for cause, count, lost in _CAUSES
+        if (breaks := totals.get(count))
     ]
     return counts | {
         "breaks_per_100_turns": 100 * counts["breaks"] / turns if turns else None,

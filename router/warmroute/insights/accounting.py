@@ -25,9 +25,8 @@ class Tokens(NamedTuple):
 
 def split(prompt: int, cached: int, loaded: int, seen_before: int, cacheable: int) -> Tokens:
     """`seen_before` is how far a break reached, and `cacheable` how far the worker stores."""
-    cached = min(cached, prompt)
-    stored = max(cacheable, cached)
-    recomputed = max(min(seen_before, stored) - cached, 0)
+    stored = cacheable if cacheable > cached else cached
+    recomputed = min(seen_before, stored) - cached if seen_before > cached else 0
     return Tokens(
         cached - loaded, loaded, recomputed, stored - cached - recomputed, prompt - stored
     )
@@ -43,15 +42,15 @@ class Tariff:
     prefill_watts: float
     decode_watts: float
 
-    def cost(self, tokens: Tokens) -> float:
-        written = (tokens.recomputed + tokens.written) * self.write_factor
-        return (tokens.cached * self.read_factor + written + tokens.uncached) * self.price / 1e6
-
-    def cost_without_cache(self, tokens: Tokens) -> float:
-        return sum(tokens) * self.price / 1e6
-
-    def cost_of_break(self, tokens: Tokens) -> float:
-        return tokens.recomputed * (self.write_factor - self.read_factor) * self.price / 1e6
+    def costs(self, tokens: Tokens) -> tuple[float, float, float]:
+        """What they cost, what they would with no cache, and how much of it is owed to a break."""
+        read, loaded, recomputed, written, uncached = tokens
+        each, reading, writing = self.price / 1e6, self.read_factor, self.write_factor
+        return (
+            ((read + loaded) * reading + (recomputed + written) * writing + uncached) * each,
+            sum(tokens) * each,
+            recomputed * (writing - reading) * each,
+        )
 
     def prefill_wh(self, start: int, end: int, scale: float) -> float:
         """`scale` is the worker's learned seconds for each reference second."""

@@ -8,16 +8,15 @@ really first changed. If appending the new messages does that already, it is the
 from contextlib import suppress
 from dataclasses import replace
 
-import msgspec
-
 from warmroute.api import Api, Body
 from warmroute.insights.causes import NO_BREAK, Cause, Finding
 from warmroute.insights.head import Suspect, head_suspects
 from warmroute.insights.history import Alignment
-from warmroute.insights.outline import Item, Outline
+from warmroute.insights.outline import Item, Outline, same_json
 from warmroute.insights.wording import common_length
 from warmroute.prompt.encoder import MALFORMED, Encoder
 from warmroute.prompt.errors import Unsupported
+from warmroute.prompt.memo import Memo
 from warmroute.prompt.text import turns
 
 # The most that a generation prompt is taken to have. The next turn may spell it otherwise.
@@ -38,8 +37,13 @@ def diagnose(aligned: Alignment, lost: int, encoder: Encoder | None) -> Finding:
 
 def _by_rendering(aligned: Alignment, lost: int, encoder: Encoder) -> Finding:
     before, after = aligned.before, aligned.after
-    old, new = (encoder.render(side.api, side.body).text for side in (before, after))
-    at = common_length(old, new)
+    old = encoder.render(before.api, before.body, memo := Memo()).text
+
+    def agreement(api: Api, body: Body) -> int:
+        """Only what differs from the earlier request is rendered again."""
+        return common_length(old, encoder.render(api, body, Memo(dict(memo.notes))).text)
+
+    at = agreement(after.api, after.body)
     if len(old) - at < _MARKUP_CHARS or lost <= ENDING_TOKENS:
         old = _without_generation_prompt(old, before, encoder)
         at = min(at, len(old))
@@ -54,11 +58,8 @@ def _by_rendering(aligned: Alignment, lost: int, encoder: Encoder) -> Finding:
         return _by_order(aligned, lost)
 
     def reproduces(body: Body) -> bool:
-        # As text, since the order of keys can reach the prompt.
-        if body == after.body and msgspec.json.encode(body) == msgspec.json.encode(after.body):
-            return True
         with suppress(Unsupported):
-            return common_length(old, encoder.render(before.api, body).text) <= at
+            return same_json(body, after.body) or agreement(before.api, body) <= at
         return False
 
     item = _item_at(before, old, at)

@@ -101,7 +101,7 @@ def shared_afresh(before: Sent, after: Sent, encoder: Encoder | None) -> int | N
 def _aligned(sent: Sent, earlier: list[Earlier]) -> dict[int, Alignment]:
     if not (after := _outline(sent)):
         return {}
-    outlines = enumerate(_outline(each.sent) for each in earlier)
+    outlines = enumerate(_outline(each.sent, like=after) for each in earlier)
     return {at: Alignment(before, after) for at, before in outlines if before}
 
 
@@ -126,7 +126,7 @@ def _rule(at: int, last: Earlier, aligned: Alignment, encoder: Encoder | None) -
     return Ruling(at, True, finding, shared, twin)
 
 
-def _outline(sent: Sent, most: int | None = None) -> Outline | None:
+def _outline(sent: Sent, most: int | None = None, like: Outline | None = None) -> Outline | None:
     with suppress(*MALFORMED):
-        return outline(sent[0], msgspec.json.decode(sent[1]), most)
+        return outline(sent[0], msgspec.json.decode(sent[1]), most, like)
     return None

@@ -58,7 +58,7 @@ class Ledger:
         done, tariff, identity = note.finished, self._tariff, seen.identity
         ticket, usage, prompt = done.ticket, done.usage, seen.visit.prompt_tokens
         target, block = ticket.target, note.block_size
-        reported = usage.cached_tokens if usage else None
+        reported, output = (usage.cached_tokens, usage.output_tokens) if usage else (None, 0)
         cached = min(ticket.cached_tokens if reported is None else reported, prompt)
         caching = done.worker.metrics.prefix_caching
         finding, lost = self._break(note, seen, verdict, cached) if caching else (NO_BREAK, 0)
@@ -71,36 +71,36 @@ class Ledger:
             verdict.previous.prompt_tokens if broke and verdict.previous else 0,
             prompt // block * block if caching else 0,
         )
-        saved = 0
+        saved = unshared = 0
         if verdict.shared_unedited is not None:
             saved = max(min(cached, verdict.shared or 0) - verdict.shared_unedited, 0)
-        output, rates = usage.output_tokens if usage else 0, target.rates
-        scale = rates.prefill.scale
+        if verdict.shareable and caching:
+            unshared = max(verdict.shareable // block * block - cached, 0)
+        scale = target.rates.prefill.scale
+        energy = tariff.prefill_wh(cached, prompt, scale)
+        energy += tariff.decode_wh(output, prompt, note.batch, target.rates.decode.scale)
+        wasted = tariff.prefill_wh(cached, cached + tokens.recomputed, scale) if broke else 0.0
         when = rounded(time.time() - (time.monotonic() - done.ended))
         first_token = ticket.first_token_at
-        reason, candidates = choice_of(ticket, self._policy)
+        ttft = None if first_token is None else rounded(first_token - done.call.arrived, 10_000)
+        changed = verdict.shared if broke and finding is verdict.finding else None
+        # By position, since matching twenty keywords is slow.
         turn = Turn(
-            time=when,
-            kind=verdict.kind,
-            tokens=tokens,
-            output_tokens=output,
-            measured=reported is not None,
-            ttft=None if first_token is None else rounded(first_token - done.call.arrived, 10_000),
-            cause=finding.cause,
-            where=finding.where,
-            detail=finding.detail,
-            first_changed_token=verdict.shared if broke and finding is verdict.finding else None,
-            tokens_lost=lost,
-            sharing_lost=max(verdict.shareable // block * block - cached, 0) if caching else 0,
-            stabiliser_saved=saved,
-            energy_wh=tariff.prefill_wh(cached, prompt, scale)
-            + tariff.decode_wh(output, prompt, note.batch, rates.decode.scale),
-            break_energy_wh=tariff.prefill_wh(cached, cached + tokens.recomputed, scale),
-            cost=tariff.cost(tokens),
-            cost_without_cache=tariff.cost_without_cache(tokens),
-            break_cost=tariff.cost_of_break(tokens),
-            reason=reason,
-            candidates=candidates,
+            when,
+            verdict.kind,
+            tokens,
+            output,
+            reported is not None,
+            ttft,
+            *finding,
+            changed,
+            lost,
+            unshared,
+            saved,
+            energy,
+            wasted,
+            *tariff.costs(tokens),
+            *choice_of(ticket, self._policy),
         )
         models = done.worker.models
         about = About(

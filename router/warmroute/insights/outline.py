@@ -5,7 +5,7 @@ The converters in `prompt/` renumber messages and refuse media, so they cannot s
 
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import msgspec
@@ -15,6 +15,7 @@ from warmroute.prompt.text import texts, turns
 
 SYSTEM_FIELDS = ("system", "instructions")
 _NAME_CHARS = 128
+_encode = msgspec.json.Encoder().encode
 
 
 class Item(NamedTuple):
@@ -40,6 +41,8 @@ class Outline:
     system: list[Item]
     history: list[Item]
     tools: list[Tool]
+    # What each message became, by its index.
+    parts: dict[int, list[Item]] = field(default_factory=dict)
 
     @property
     def system_text(self) -> str:
@@ -59,27 +62,41 @@ class Outline:
         return self.history[index].at if index < len(self.history) else len(turns(self.body))
 
 
-def outline(api: Api, body: Body, most: int | None = None) -> Outline:
-    """With `most`, it leaves out the tools and may stop at that many items of history."""
+def outline(api: Api, body: Body, most: int | None = None, like: Outline | None = None) -> Outline:
+    """With `most`, it leaves out the tools and may stop at that many items of history.
+
+    A message that `like` has in the same place is replaced by that very object. It is then not
+    read again, here or by a renderer with a memo.
+    """
     if api is Api.COMPLETIONS:
         return Outline(api, body, [], [Item("prompt", _text(body.get("prompt")), -1)], [])
     items = [Item("system", _text(body[name]), -1) for name in SYSTEM_FIELDS if body.get(name)]
     thought, lead = "", len(items)
-    for at, turn in enumerate(turns(body)):
+    own, theirs = turns(body), turns(like.body) if like else []
+    known, parts = like.parts if like else {}, {}
+    for at, turn in enumerate(own):
         if most and len(items) - lead >= most:
             break
         if not isinstance(turn, dict):
             continue
+        if at < len(theirs) and same_json(turn, theirs[at]):
+            own[at] = turn = theirs[at]
         if turn.get("type") == "reasoning":
             thought += _text(turn.get("content") or turn.get("summary"))
             continue
-        for item in _items(turn, at):
+        parts[at] = known[at] if at in known and turn is theirs[at] else [*_items(turn, at)]
+        for item in parts[at]:
             lead += lead == len(items) and item.role == "system"
             items.append(item._replace(reasoning=thought) if thought else item)
             thought = ""
     listed = () if most else body.get("tools") or ()
     tools = [_tool(tool) for tool in listed if isinstance(tool, dict)]
-    return Outline(api, body, items[:lead], items[lead:], tools)
+    return Outline(api, body, items[:lead], items[lead:], tools, parts)
+
+
+def same_json(first: Any, second: Any) -> bool:
+    """Stricter than `==`, since the order of keys can reach the prompt."""
+    return bool(first == second) and _encode(first) == _encode(second)
 
 
 def tool_name(tool: Body) -> str:
@@ -152,4 +169,4 @@ def _text(content: Any) -> str:
 
 
 def _json(value: Any) -> str:
-    return msgspec.json.encode(value).decode()
+    return _encode(value).decode()
