@@ -24,7 +24,9 @@ def contents():
 def pretend(finished, body):
     """As if a worker had answered this body, which would take a simulated one too long."""
     ticket, prompt = finished.ticket, finished.worker.reader.encoder.encode(Api.CHAT, body)
-    match = ticket.match._replace(keys=prompt.keys(1, ticket.target.cache.block_size))
+    match = msgspec.structs.replace(
+        ticket.match, keys=prompt.keys(1, ticket.target.cache.block_size)
+    )
     return replace(
         finished,
         call=replace(finished.call, raw=msgspec.json.encode(body)),

@@ -17,7 +17,7 @@ from warmroute.insights.causes import NO_BREAK, Cause
 from warmroute.insights.helper import Helper
 from warmroute.insights.ledger import Ledger, Note, seen_in
 from warmroute.insights.records import About, Turn
-from warmroute.insights.repeats import Claim, Repeats, covers
+from warmroute.insights.repeats import Repeats
 from warmroute.insights.seen import Seen, Verdict
 from warmroute.insights.store import Limits, Store
 from warmroute.insights.tracker import Tracker
@@ -59,7 +59,6 @@ class Recorder:
         self.saved_tokens = 0
         self._ledger = Ledger(fleet.workers, self.tariff, settings.policy)
         self._repeats = Repeats(redis)
-        self._redis_answers = True
         self._queue: deque[Note] = deque()
         self._queued_bytes = 0
         self._unwritten: list[tuple[About, Turn]] = []
@@ -145,24 +144,10 @@ class Recorder:
                 since = time.monotonic()
 
     async def _follow(self, seen: Seen) -> Verdict:
-        def work() -> tuple[Verdict, Claim | None]:
-            verdict = self.tracker.follow(seen)
-            return verdict, None if verdict.finding is NO_BREAK else self._repeats.claim_of(seen)
-
-        verdict, claim = await asyncio.to_thread(work)
-        if claim and self._redis_answers:
-            try:
-                other = await self._repeats.swap(seen, claim)
-            except REDIS_ERRORS:
-                # Until a write succeeds, so that breaks do not each wait for a timeout.
-                self._redis_answers, other = False, None
-            changed = verdict.shared
-            if (
-                other
-                and changed is not None
-                and await asyncio.to_thread(covers, other, seen, changed)
-            ):
-                verdict.finding = NO_BREAK
+        verdict = await asyncio.to_thread(self.tracker.follow, seen)
+        edited = verdict.finding is not NO_BREAK
+        if edited and await self._repeats.counted_elsewhere(seen, verdict.shared):
+            verdict.finding = NO_BREAK
         return verdict
 
     def _record(self, note: Note, seen: Seen, verdict: Verdict) -> None:
@@ -178,7 +163,6 @@ class Recorder:
         try:
             await self.store.write(records)
             self.counts["recorded"] += len(records)
-            self._redis_answers = True
         except REDIS_ERRORS as error:
             # A write that timed out may have been applied, so it is not tried again.
             if not self.counts["unsaved"]:

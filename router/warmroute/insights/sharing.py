@@ -1,6 +1,7 @@
 """Prefix that two conversations would share but for a small difference early in their prompts."""
 
 from warmroute.prompt.keys import TOKEN_BYTES, shared_tokens
+from warmroute.prompt.prompt import Prompt
 
 _PROBE_TOKENS = 16
 _PROBE_OFFSETS = (32, 128, 512)
@@ -10,8 +11,10 @@ _LEAST_TOKENS = 128
 _MOST_BYTES = 4 << 20
 
 
-def could_share(other: bytes, packed: bytes) -> int:
-    """Where in `packed` a run ends that follows the first difference in both; else 0."""
+def could_share(earlier: Prompt, prompt: Prompt) -> int:
+    """Where in `prompt` a run ends that follows the first difference in both; else 0."""
+    # However long the earlier one has grown, no run reaches further into it than this.
+    other, packed = earlier.between(0, prompt.token_count + _SEARCH_TOKENS), prompt.packed
     differs = shared_tokens(other, packed)
     for offset in _PROBE_OFFSETS:
         start = (differs + offset) * TOKEN_BYTES

@@ -196,7 +196,7 @@ class Tracker:
             self._openers.popitem(last=False)
         shareable = 0
         if others and seen.exact and others[-1].model == seen.model and (kept := others[-1].kept):
-            shareable = could_share(kept.prompt.packed, seen.request.prompt.packed)
+            shareable = could_share(kept.prompt, seen.request.prompt)
         return Verdict(conversation, "first", shareable=shareable)
 
     def _add(self, seen: Seen, conversation: int) -> None:
