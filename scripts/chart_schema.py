@@ -1,6 +1,7 @@
 """Writes the Helm chart's values.schema.json from its commented values.yaml."""
 
 import json
+import runpy
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
@@ -9,11 +10,13 @@ import yaml
 
 from warmroute.settings import Settings
 
-CHART = Path(__file__).parents[1] / "helm/warmroute"
+_ROOT = Path(__file__).parents[1]
+CHART = _ROOT / "helm/warmroute"
 SCHEMA = CHART / "values.schema.json"
 
 _MARK = "@schema "
 _TYPES = {bool: "boolean", int: "integer", float: "number", str: "string", list: "array"}
+_OPTIONAL = ("global", "resources")
 _QUANTITY = {"pattern": r"^[0-9]*[1-9][0-9]*(\.[0-9]+)?([KMGT]i|[kMGT])$"}
 
 Schema = dict[str, Any]
@@ -29,8 +32,30 @@ def schema_text() -> str:
     properties["router"]["properties"]["settings"]["properties"] = {
         name: {} for name in sorted(Settings.model_fields)
     }
+    options = properties["worker"]["properties"]["pool"]["properties"]["options"]
+    options["propertyNames"] = {"enum": [*_pool_options(), "access_mode", "backpressure"]}
+    # Apart from the properties, since an entry of `models` shares those and may leave out any.
+    schema["allOf"] = [_required(schema)]
     draft = {"$schema": "http://json-schema.org/draft-07/schema#"}
     return json.dumps(draft | schema, indent=2) + "\n"
+
+
+def _required(schema: Schema) -> Schema:
+    """Helm deletes a key that is set to null, and the templates could not say which one."""
+    properties = schema["properties"]
+    inner = {
+        name: _required(each)
+        for name, each in properties.items()
+        if "properties" in each and name != "settings"
+    }
+    required = {"required": [name for name in properties if name not in _OPTIONAL]}
+    return required | ({"properties": inner} if inner else {})
+
+
+def _pool_options() -> tuple[str, ...]:
+    """Read from its file, since the pool is installed in vLLM's environment and not in ours."""
+    options = runpy.run_path(str(_ROOT / "pool/warmroute_pool/options.py"))["Options"]
+    return options.__struct_fields__
 
 
 def _describe(node: yaml.Node, value: Any, keywords: Schema, lines: list[str]) -> Schema:

@@ -77,9 +77,10 @@ router:
     enabled: true
     # @schema {type: [integer, string]}
     maxUnavailable: 1
+  # For one process. Multiply these by settings.processes.
   # @schema {open: true}
   resources:
-    requests: {cpu: 1, memory: 1Gi}
+    requests: {cpu: 1, memory: 2Gi}
     limits: {memory: 4Gi}
   # Timings, laid over the chart's checks.
   probes:
@@ -155,6 +156,11 @@ worker:
   # Each pod asks for the product of those two sizes, unless resources.limits names it. Empty asks for none.
   gpuResource: nvidia.com/gpu
   runtimeClassName: ""
+  # An account of your own, such as one that may read weights from a bucket.
+  serviceAccountName: ""
+  schedulerName: ""
+  # These can fetch weights into the volume named cache.
+  initContainers: []
   pool:
     # Whether these workers use the pool, if there is one.
     enabled: true

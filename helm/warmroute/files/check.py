@@ -51,6 +51,11 @@ def served_models():
     return [card["id"] for card in json.loads(fetch(f"{URL}/v1/models", KEY))["data"]]
 
 
+def listed_workers():
+    found = json.loads(fetch(f"{ADMIN_URL}/api/workers", ADMIN_TOKEN))["workers"]
+    return [worker for worker in found if not worker["draining"]]
+
+
 def keys():
     for url in (f"{URL}/v1/models", f"{ADMIN_URL}/api/workers"):
         if (status := call(url, "wrong")[0]) != 401:
@@ -69,7 +74,8 @@ def models():
 
 def completion(model):
     # Longer than a block, so that the worker has a cache event to send.
-    prompt = f"{secrets.token_hex(8)} {'one two three four ' * 150}"
+    sizes = [worker["block_size"] for worker in listed_workers() if model in worker["models"]]
+    prompt = secrets.token_hex(8) + " the" * max(sizes, default=0)
     body = {"model": model, "prompt": prompt, "max_tokens": 4}
     fetch(f"{URL}/v1/completions", KEY, body)
     streamed = body | {"stream": True, "stream_options": {"include_usage": True}}
@@ -82,8 +88,7 @@ def completion(model):
 
 
 def workers():
-    found = json.loads(fetch(f"{ADMIN_URL}/api/workers", ADMIN_TOKEN))["workers"]
-    found = [worker for worker in found if not worker["draining"]]
+    found = listed_workers()
     for worker in found:
         name, names = worker["name"], set(worker["models"])
         if worker["health"] != "up":

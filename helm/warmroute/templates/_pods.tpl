@@ -18,6 +18,17 @@
 {{- toYaml $words -}}
 {{- end }}
 
+{{/* Items of `env`: given, and those of defaults, a dict, that it lacks. The API refuses a name twice. */}}
+{{- define "warmroute.env" -}}
+{{- $defaults := .defaults -}}
+{{- range .given }}{{ $defaults = omit $defaults .name }}{{ end -}}
+{{- $env := list -}}
+{{- range $name, $value := $defaults -}}
+  {{- $env = append $env (dict "name" $name (kindIs "string" $value | ternary "value" "valueFrom") $value) -}}
+{{- end -}}
+{{- concat $env .given | toYaml -}}
+{{- end }}
+
 {{- define "warmroute.anyAddress" -}}
 {{- eq .Values.ipFamily "IPv6" | ternary "::" "0.0.0.0" -}}
 {{- end }}
@@ -45,7 +56,7 @@ securityContext: {{- toYaml .values.podSecurityContext | nindent 2 }}
 {{- with .root.Values.imagePullSecrets }}
 imagePullSecrets: {{- toYaml . | nindent 2 }}
 {{- end }}
-{{- range $field, $value := pick .values "nodeSelector" "affinity" "tolerations" "priorityClassName" "runtimeClassName" }}
+{{- range $field, $value := pick .values "nodeSelector" "affinity" "tolerations" "priorityClassName" "runtimeClassName" "serviceAccountName" "schedulerName" "initContainers" }}
 {{- if $value }}
 {{ dict $field $value | toYaml }}
 {{- end }}

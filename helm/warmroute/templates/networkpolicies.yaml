@@ -103,6 +103,13 @@
   {{- end }}
 {{- end }}
 
+{{- /* For namespaces that deny all traffic by default. */}}
+{{ include "warmroute.policyHead" (dict "root" . "component" "test" "name" (print $name "-test") "egress" true) }}
+  egress:
+    {{- include "warmroute.dnsRule" . | nindent 4 }}
+    - to: [{{ toJson $peer.router }}]
+      ports: [{port: 8000}, {port: 8001}]
+
 {{- $here := include "warmroute.namespacePeer" .Release.Namespace | fromJson }}
 {{- $callers := list }}
 {{- /* A peer without a namespace would mean the workers' own, there. */}}

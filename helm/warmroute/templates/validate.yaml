@@ -29,7 +29,7 @@
   {{- if and .enabled (gt (int .minReplicas) (int .maxReplicas)) }}
     {{- $problems = append $problems "router.autoscaling.minReplicas: is above maxReplicas" }}
   {{- end }}
-  {{- if and .enabled (not (or ($router.resources.requests).cpu ($router.resources.limits).cpu)) }}
+  {{- if and .enabled (not (or (($router.resources).requests).cpu (($router.resources).limits).cpu)) }}
     {{- $problems = append $problems "router.resources.requests.cpu: router.autoscaling needs it" }}
   {{- end }}
 {{- end }}
@@ -67,7 +67,7 @@
       {{- $problems = append $problems (printf "%s.extraArgs: each item is one word, so write %s=VALUE" $at $flag) }}
     {{- end }}{{ end }}
   {{- end }}
-  {{- with ($model.resources.limits).memory }}
+  {{- with (($model.resources).limits).memory }}
     {{- if and (not $model.simulated) (le (include "warmroute.bytes" . | int64) (int64 $model.shmBytes)) }}
       {{- $problems = append $problems (printf "%s.resources.limits.memory: must be above the %s of sharedMemory and pool.hostCache" $at (include "warmroute.mebibytes" $model.shmBytes)) }}
     {{- end }}
@@ -101,7 +101,7 @@
   {{- else if and $given (ne $values.mode "existing") }}
     {{- $problems = append $problems (printf "%s.mode: must be existing, since %s is given" $store $url) }}
   {{- end }}
-  {{- with ($values.resources.limits).memory }}
+  {{- with (($values.resources).limits).memory }}
     {{- if le (include "warmroute.bytes" . | int64) (include "warmroute.bytes" $values.maxMemory | int64) }}
       {{- $problems = append $problems (printf "%s.resources.limits.memory: must be above %s.maxMemory" $store $store) }}
     {{- end }}
@@ -118,6 +118,13 @@
 {{- range $entry, $value := omit $secrets "existingSecret" "from" }}
   {{- if and $value (or $secrets.existingSecret (hasKey $secrets.from $entry)) }}
     {{- $problems = append $problems (printf "secrets.%s: would be ignored, since secrets.existingSecret or secrets.from names a Secret for it" $entry) }}
+  {{- end }}
+{{- end }}
+
+{{- with $secrets.existingSecret }}
+  {{- $annotations := ((lookup "v1" "Secret" $.Release.Namespace .).metadata).annotations | default dict }}
+  {{- if eq (get $annotations "meta.helm.sh/release-name") $.Release.Name }}
+    {{- $problems = append $problems "secrets.existingSecret: that is this release's own Secret, which the upgrade would delete; copy it under another name" }}
   {{- end }}
 {{- end }}
 

@@ -43,9 +43,8 @@ spec:
           {{- include "warmroute.image" (dict "root" . "image" $router.image) | nindent 10 }}
           args: {{- include "warmroute.args" (concat $args $router.extraArgs) | nindent 12 }}
           env:
-            - {name: HF_HOME, value: /tmp/huggingface}
             {{- include "warmroute.secretEnv" $secrets | trim | nindent 12 }}
-            {{- with $router.env }}{{ toYaml . | nindent 12 }}{{ end }}
+            {{- include "warmroute.env" (dict "defaults" (dict "HF_HOME" "/tmp/huggingface") "given" $router.env) | nindent 12 }}
           ports:
             - {name: http, containerPort: 8000}
             - {name: admin, containerPort: 8001}

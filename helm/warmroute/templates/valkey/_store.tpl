@@ -21,7 +21,7 @@ valkey-cluster.sh: | {{- .root.Files.Get "files/valkey-cluster.sh" | trim | nind
 
 {{/* Valkey needs room above maxmemory for fragments and replies. Takes a store's values. */}}
 {{- define "warmroute.valkeyResources" -}}
-{{- $resources := deepCopy .resources -}}
+{{- $resources := .resources | default dict | deepCopy -}}
 {{- if not (or ($resources.requests).memory ($resources.limits).memory) -}}
   {{- $bytes := include "warmroute.bytes" .maxMemory -}}
   {{- $memory := dict "memory" (include "warmroute.mebibytes" (add $bytes (div $bytes 4) 268435456)) -}}
@@ -50,6 +50,7 @@ apiVersion: v1
 kind: Service
 {{ include "warmroute.metadata" $part }}
 spec:
+  ipFamilies: [{{ $root.Values.ipFamily }}]
   selector: {{- $selector | nindent 4 }}
   ports:
     - {name: valkey, port: 6379, targetPort: valkey}
@@ -60,6 +61,7 @@ kind: Service
 spec:
   clusterIP: None
   publishNotReadyAddresses: true
+  ipFamilies: [{{ $root.Values.ipFamily }}]
   selector: {{- $selector | nindent 4 }}
   ports:
     - {name: valkey, port: 6379, targetPort: valkey}

@@ -59,7 +59,7 @@ args: {{- include "warmroute.args" (concat $args .values.extraArgs) | nindent 2 
 
 {{/* Takes a model's values. */}}
 {{- define "warmroute.workerResources" -}}
-{{- $resources := merge (deepCopy .resources) (dict "requests" dict "limits" dict) -}}
+{{- $resources := merge (.resources | default dict | deepCopy) (dict "requests" dict "limits" dict) -}}
 {{- if not .simulated -}}
   {{- $gpus := mul .tensorParallelSize .dataParallelSize -}}
   {{- if and .gpuResource (not (hasKey $resources.limits .gpuResource)) -}}

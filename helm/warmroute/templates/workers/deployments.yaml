@@ -1,3 +1,9 @@
+{{- /* USER is for clusters that assign a user id which the image does not know. */}}
+{{- $env := dict
+  "HOME" "/tmp" "USER" "vllm" "HF_HOME" "/cache/huggingface" "VLLM_CACHE_ROOT" "/cache/vllm" "VLLM_NO_USAGE_STATS" "1" }}
+{{- if eq .Values.ipFamily "IPv6" }}
+  {{- $_ := set $env "VLLM_HOST_IP" (dict "fieldRef" (dict "fieldPath" "status.podIP")) }}
+{{- end }}
 {{- range $key, $model := include "warmroute.models" . | fromYaml }}
 {{- $part := dict "root" $ "component" "worker" "key" $key "name" $model.name "values" $model }}
 {{- $secrets := dict "root" $ "entries" (dict "VLLM_API_KEY" "workerKey" "HF_TOKEN" "hfToken") }}
@@ -14,7 +20,7 @@ spec:
   replicas: {{ $model.replicas }}
   {{- end }}
   # The startup probe's allowance, and time to find a node and pull the image.
-  progressDeadlineSeconds: {{ add (mul $startup.periodSeconds $startup.failureThreshold) 1800 }}
+  progressDeadlineSeconds: {{ add (mul ($startup.periodSeconds | default 10) $startup.failureThreshold) 1800 }}
   strategy:
     rollingUpdate:
       maxSurge: {{ $model.surge | ternary 1 0 }}
@@ -31,17 +37,8 @@ spec:
           {{- include "warmroute.image" (dict "root" $ "image" ($model.simulated | ternary $.Values.router.image $model.image)) | nindent 10 }}
           {{- include ($model.simulated | ternary "warmroute.simulatedCommand" "warmroute.vllmCommand") $part | nindent 10 }}
           env:
-            - {name: HOME, value: /tmp}
-            # For clusters that assign a user whom the image does not know.
-            - {name: USER, value: vllm}
-            - {name: HF_HOME, value: /cache/huggingface}
-            - {name: VLLM_CACHE_ROOT, value: /cache/vllm}
-            - {name: VLLM_NO_USAGE_STATS, value: "1"}
-            - name: VLLM_HOST_IP
-              valueFrom:
-                fieldRef: {fieldPath: status.podIP}
             {{- include "warmroute.secretEnv" $secrets | trim | nindent 12 }}
-            {{- with $model.env }}{{ toYaml . | nindent 12 }}{{ end }}
+            {{- include "warmroute.env" (dict "defaults" $env "given" $model.env) | nindent 12 }}
           ports:
             - {name: http, containerPort: 8000}
           {{- include "warmroute.probes" (dict "probes" $model.probes "ready" "/health" "scheme" "HTTP") | nindent 10 }}
@@ -71,6 +68,7 @@ kind: Service
 {{ include "warmroute.metadata" $part }}
 spec:
   clusterIP: None
+  ipFamilies: [{{ $.Values.ipFamily }}]
   selector: {{- include "warmroute.selector" $part | nindent 4 }}
   ports:
     - {name: http, port: 8000, targetPort: http}
