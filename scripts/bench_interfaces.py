@@ -227,7 +227,7 @@ async def admin(model: Path, seed: int) -> None:
         urls: list[str] = []
         for conversations, workers in FLEETS:
             while len(urls) <= workers:
-                urls.append((await enter(InstantWorker({}, False).serve(model, False))).url)
+                urls.append((await enter(InstantWorker({}).serve(model, False))).url)
             started = time.monotonic()
             async with run_warmroute(urls[:workers], ()) as router:
                 wall, cpu = time.monotonic() - started, cpu_seconds(router.pids)
