@@ -64,7 +64,8 @@ def sizes(quick: bool) -> None:
         "The index's load from Valkey and the longest stalls, in ms",
         1e3,
         {
-            "load": "Load",
+            "load": "Whole load",
+            "loading": "While loading",
             "event": "One event",
             "snapshot": "Snapshot",
             "forget": "Forgetting a worker",

@@ -9,7 +9,7 @@ from statistics import median
 
 from scripts.scale.feed import feed
 from scripts.scale.fleet import BLOCK, MODEL, Chain, Fleet, Stalls, new_hashes, new_keys, payload
-from warmroute.index.cache import Change
+from warmroute.index.change import Change
 from warmroute.index.follower import Batch
 from warmroute.index.record import WorkerRecord
 from warmroute.index.server import connect
@@ -29,19 +29,19 @@ Row = dict[str, float]
 
 async def at_size(workers: int, blocks: int, rounds: int) -> Row:
     async with connect(None) as redis:
-        fleet, events, snapshots, forgetting = Fleet(workers, _CAPACITY_BLOCKS), *_stalls(3)
+        fleet = Fleet(workers, _CAPACITY_BLOCKS)
+        events, snapshots, forgetting, loading, collecting = (Stalls() for _ in range(5))
         settle_heap()
         empty, unused = resident_bytes([os.getpid()]), (await redis.info())["used_memory"]
         fleet.fill(blocks, events)
         held, row = fleet.blocks, {}
         row["index bytes"] = (resident_bytes([os.getpid()]) - empty) / held
-        with (collecting := Stalls()):
+        with collecting:
             gc.collect()
 
         records = [WorkerRecord(redis, str(n), 1.0, f) for n, f in enumerate(fleet.followers)]
         for record in records:
-            with snapshots:
-                await record.flush()
+            await snapshots.watch(record.flush())
         row["record bytes"] = ((await redis.info())["used_memory"] - unused) / held
         row |= _decisions(fleet, rounds)
         for follower in fleet.followers:
@@ -49,15 +49,12 @@ async def at_size(workers: int, blocks: int, rounds: int) -> Row:
                 follower.forget()
 
         began = time.process_time()
-        await asyncio.gather(*(record.load() for record in records))
+        await loading.watch(asyncio.gather(*(record.load() for record in records)))
         row["load"] = time.process_time() - began
         assert fleet.blocks == held
     stalls = {"event": events, "snapshot": snapshots, "forget": forgetting, "collect": collecting}
+    stalls["loading"] = loading
     return row | {name: stall.longest for name, stall in stalls.items()}
-
-
-def _stalls(count: int) -> list[Stalls]:
-    return [Stalls() for _ in range(count)]
 
 
 def _decisions(fleet: Fleet, rounds: int) -> Row:
@@ -71,9 +68,10 @@ def _decisions(fleet: Fleet, rounds: int) -> Row:
     for _ in range(rounds):
         cold, new = new_keys(PROMPT_BLOCKS - NEW_BLOCKS), new_keys(NEW_BLOCKS)
         prompts = cold, cold + new, shared + new_keys(NEW_BLOCKS)
-        for (name, taken), keys in zip(times.items(), prompts, strict=True):
+        openings = cold[0], cold[0], new[0]
+        for (name, taken), keys, opening in zip(times.items(), prompts, openings, strict=True):
             began = time.thread_time()
-            fleet.end(ticket := fleet.begin(keys))
+            fleet.end(ticket := fleet.begin(keys, opening))
             taken.append(time.thread_time() - began)
             assert ticket.match.blocks == (0 if name == "cold" else len(cold))
     return {name: median(taken) for name, taken in times.items()}

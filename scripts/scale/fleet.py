@@ -1,16 +1,17 @@
 """A scheduler whose workers hold made-up conversations, and the events that vLLM would send."""
 
+import asyncio
 import time
 from array import array
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Iterator, Sequence
 from dataclasses import dataclass
 from random import Random
 
 import msgspec
 import numpy as np
 
-from warmroute.index.cache import Change
+from warmroute.index.change import Change
 from warmroute.index.follower import Follower
 from warmroute.prompt.keys import chain_keys, pack_tokens
 from warmroute.scheduling.request import Job, Ticket, Usage
@@ -62,6 +63,14 @@ class Stalls:
 
     def __exit__(self, *_: object) -> None:
         self.longest = max(self.longest, time.thread_time() - self._began)
+
+    async def watch(self, work: Awaitable[object]) -> None:
+        """Wraps each turn of the loop until the work is done."""
+        task = asyncio.ensure_future(work)
+        while not task.done():
+            with self:
+                await asyncio.wait([task], timeout=0.0005)
+        await task
 
 
 class Fleet:

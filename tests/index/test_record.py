@@ -1,5 +1,7 @@
 """The record, on a real Valkey."""
 
+import asyncio
+
 import pytest
 
 from tests.support.events import Followed, removed, stored
@@ -78,6 +80,21 @@ async def test_churn_does_not_grow_the_record(redis):
     (key,) = await redis.keys("*:blocks")
     assert sum(map(len, await redis.lrange(key, 0, -1))) < 100_000
     assert list((await restored(redis)).cache.snapshot()) == list(worker.cache.snapshot())
+
+
+async def test_events_during_a_long_snapshot_reach_the_record_once(redis):
+    worker, record = recorded(redis)
+    worker.send(*(stored([n], [n] * 4) for n in range(1000)))
+    writing, sent = asyncio.create_task(record.flush()), 0
+    while not writing.done() and sent < 900:
+        worker.send(removed([sent]), stored([5000 + sent], [5000 + sent] * 4))
+        sent += 1
+        await asyncio.sleep(0)
+    await writing
+    await record.flush()
+    second = await restored(redis)
+    second.send(removed([5000 + n for n in range(sent)]))
+    assert second.cache.confirmed_blocks == 1000 - sent
 
 
 async def test_only_the_lease_holder_writes(redis):

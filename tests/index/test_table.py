@@ -6,7 +6,8 @@ from random import Random
 import pytest
 
 from warmroute.index import table as table_module
-from warmroute.index.cache import Change, WorkerCache
+from warmroute.index.cache import WorkerCache
+from warmroute.index.change import Change
 from warmroute.index.table import BlockTable, depths, extend
 
 SLOTS = (0, 1, 70)
@@ -140,8 +141,10 @@ def test_snapshots_rebuild_blocks_and_copies():
             world.step()
         for original, plain in world.pairs:
             cache = WorkerCache(table, original.slot)
-            for change in original.snapshot():
-                cache.apply(change)
+            changes = original.snapshot()
+            original.clear()
+            for change in changes:
+                cache.apply(change, aside=True)
             plain.assumed.clear()
             for keys in world.prompts:
                 assert depth_of(table, keys, cache.slot) == plain.depth(keys)
@@ -158,4 +161,9 @@ def test_a_conversation_stays_one_strand_though_each_reply_is_spelled_anew():
         keys += range(turn, turn + 10)
         new = [*keys[-10:], *range(turn + 50, turn + 90)]
         cache.apply(Change(new, new, keys[-11] if turn else None))
+    assert [count for _, count in table.path(keys)] == [1000]
+
+    loaded = WorkerCache(table := BlockTable(), 0)
+    for change in cache.snapshot():
+        loaded.apply(change, aside=True)
     assert [count for _, count in table.path(keys)] == [1000]

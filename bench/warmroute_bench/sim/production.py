@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from random import Random
 
-from warmroute.index.cache import Change
+from warmroute.index.change import Change
 from warmroute.scheduling.policies import Policy
 from warmroute.scheduling.request import Job, Request, Ticket, Usage
 from warmroute.scheduling.scheduler import TICK_SECONDS, Scheduler

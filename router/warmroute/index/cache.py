@@ -11,25 +11,13 @@ from array import array
 from collections import deque
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from itertools import groupby, repeat
-from typing import NamedTuple
+from itertools import chain, groupby, repeat
 
 from warmroute.index.assumed import Assumed, Use
+from warmroute.index.change import Change, Frozen, rebuilding, storing
 from warmroute.index.copies import Copies
 from warmroute.index.strand import ABSENT, CONFIRMED, HASH_BYTES, Holding, Strand
 from warmroute.index.table import BlockTable, Span
-
-
-class Change(NamedTuple):
-    """Blocks stored under these engine hashes, or removed if there are no keys.
-
-    The keys go on from the block `parent`, or with None begin a prompt or a strand. The hashes
-    belong to the last of them: any keys before those only show the way.
-    """
-
-    hashes: Sequence[int]
-    keys: Sequence[int]
-    parent: int | None = None
 
 
 @dataclass(slots=True)
@@ -47,7 +35,8 @@ class WorkerCache:
         self.model = ""
         self.block_size = 1
         self.capacity_tokens = 0
-        # The keys of the last requests sent, where events with unknown parents are looked for.
+        # The keys of the last requests sent, until events have confirmed them. Events with unknown
+        # parents are looked for there.
         self.recent: deque[Sequence[int]] = deque(maxlen=8)
         # Counts the times that a request began or ended its prefill there.
         self.uses = 0
@@ -78,10 +67,15 @@ class WorkerCache:
         strand, stop = self._after(engine_hash)
         return None if strand is None else strand.keys[stop - 1]
 
-    def apply(self, change: Change, above: "WorkerCache | None" = None) -> None:
-        """A parent that this cache lacks is looked for in the one `above`."""
+    def apply(
+        self, change: Change, above: "WorkerCache | None" = None, aside: bool = False
+    ) -> None:
+        """A parent that this cache lacks is looked for in the one `above`.
+
+        A snapshot is applied `aside`: its branches are old ones, which must not take strands over.
+        """
         if change.keys:
-            self._store(change, above)
+            self._store(change, above, aside)
         else:
             self._remove(change.hashes)
 
@@ -92,28 +86,26 @@ class WorkerCache:
         for strand, group in groupby(names, self._where.__getitem__):
             holding = strand.holdings[self.slot]
             for start, stop in holding.ranges(list(group)):
-                yield _change(strand, holding, start, stop, hashes[done : done + stop - start])
+                yield storing(strand.keys, holding, start, stop, hashes[done : done + stop - start])
                 done += stop - start
 
     def snapshot(self) -> Iterator[Change]:
-        """The changes that rebuild the confirmed blocks, copies included."""
-        left = self._strands.copy()
+        """The changes that rebuild the confirmed blocks as they are now, copies included.
+
+        Only raw bytes are copied at once. The cache may change while the result is read.
+        """
+        slot, where = self.slot, self._where
+        frozen: Frozen = {}
         for strand in self._strands:
-            line = []
-            while strand in left:
-                del left[strand]
-                line.append(strand)
-                if (parent := strand.holdings[self.slot].parent) is not None:
-                    strand = self._where.get(parent, strand)
-            for strand in reversed(line):
-                holding = strand.holdings[self.slot]
-                for start, stop in holding.runs(CONFIRMED):
-                    yield _change(strand, holding, start, stop, holding.hashes_in(start, stop))
+            holding = strand.holdings[slot]
+            frozen[strand] = (
+                strand.keys[: len(holding.states)],
+                Holding(holding.states[:], holding.hashes[:], 0, holding.parent),
+                where.get(holding.parent),  # type: ignore[arg-type]
+            )
         added, removed = self._copies.history()
-        for block, name in added:
-            yield next(self.describe([name]))._replace(hashes=[block])
-        if removed:
-            yield Change(removed, ())
+        copies = [next(self.describe([name]))._replace(hashes=[block]) for block, name in added]
+        return chain(rebuilding(frozen), copies, [Change(removed, ())] if removed else ())
 
     def reset(self, model: str, block_size: int, capacity_tokens: int) -> None:
         self.clear()
@@ -169,14 +161,14 @@ class WorkerCache:
             return None, 0
         return strand, strand.holdings[self.slot].find(array("Q", (name,)).tobytes()) + 1
 
-    def _store(self, change: Change, above: "WorkerCache | None") -> None:
+    def _store(self, change: Change, above: "WorkerCache | None", aside: bool) -> None:
         hashes, keys, parent = change
         after = self._after(parent)
         if after[0] is None and above:
             after = above._after(parent)
         # `done` counts hashes, so it is negative among the keys that have none.
         before, done = len(self._where), len(hashes) - len(keys)
-        for strand, start, stop in self._table.place(keys, *after):
+        for strand, start, stop in self._table.place(keys, *after, aside):
             first, done = done, done + stop - start
             if done > 0:
                 self._confirm((strand, start - min(first, 0), stop), hashes[max(first, 0) : done])
@@ -188,6 +180,8 @@ class WorkerCache:
                 parent = None
         self._stored += len(self._where) - before
         self._assumed.age(self.capacity_tokens // self.block_size, self._stored)
+        if not self._assumed.blocks:
+            self.recent.clear()
 
     def _confirm(self, span: Span, hashes: Sequence[int]) -> None:
         strand, start, stop = span
@@ -241,11 +235,3 @@ class WorkerCache:
         if not ((kept := head.holdings.get(self.slot)) and CONFIRMED in kept.states):
             self._strands.pop(head, None)
         self._assumed.split(head, at, tail)
-
-
-def _change(
-    strand: Strand, holding: Holding, start: int, stop: int, hashes: Sequence[int]
-) -> Change:
-    """One that goes on from the nearest confirmed block before `start`."""
-    start = holding.states.rfind(CONFIRMED, 0, start) + 1
-    return Change(hashes, strand.keys[start:stop], holding.parent_of(start))

@@ -9,7 +9,8 @@ from typing import NamedTuple
 import msgspec
 from xxhash import xxh3_64_intdigest
 
-from warmroute.index.cache import Change, WorkerCache
+from warmroute.index.cache import WorkerCache
+from warmroute.index.change import Change
 from warmroute.index.events import Event, decode_batch, numbers
 from warmroute.prompt.keys import TOKEN_BYTES, chain_keys, pack_tokens, root_key
 

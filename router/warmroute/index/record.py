@@ -9,15 +9,17 @@ import asyncio
 import logging
 import secrets
 from array import array
-from collections.abc import Iterable
+from collections.abc import AsyncIterator, Iterable
 from contextlib import suppress
-from itertools import chain
-from typing import cast
+from itertools import chain, repeat
+from typing import TypeVar, cast
+from weakref import WeakKeyDictionary
 
 import msgspec
 from redis.asyncio import Redis
 
-from warmroute.index.cache import Change, WorkerCache
+from warmroute.index.cache import WorkerCache
+from warmroute.index.change import Change
 from warmroute.index.follower import Follower, Position
 from warmroute.index.urls import REDIS_ERRORS, cancelled
 
@@ -27,7 +29,7 @@ FORMAT_VERSION = 1
 # A worker can replay over a minute of events, which covers both a write and a lease that is lost.
 _FLUSH_SECONDS = 1.0
 _LEASE_SECONDS = 30
-_CHANGES_PER_PAUSE = 200
+_CHANGES_PER_PAUSE = 100
 # Lets the lists of workers that are gone for good expire.
 _KEEP_SECONDS = 24 * 3600
 _MIN_CHANGE_BYTES = 64 * 1024
@@ -60,7 +62,18 @@ class _Entry(msgspec.Struct, array_like=True):
     changes: list[tuple[bool, bytes, bytes, int | None]]
 
 
+# Workers load one after another, or each turn of the loop would have a slice of them all.
+_loading: WeakKeyDictionary[Redis, asyncio.Lock] = WeakKeyDictionary()
+_T = TypeVar("_T")
 _decode = msgspec.msgpack.Decoder(_Entry).decode
+
+
+async def _paced(changes: Iterable[_T]) -> AsyncIterator[_T]:
+    """Lets requests through while a large cache is written or loaded."""
+    for number, change in enumerate(changes, 1):
+        yield change
+        if not number % _CHANGES_PER_PAUSE:
+            await asyncio.sleep(0)
 
 
 def _pack(numbers: Iterable[int]) -> bytes:
@@ -89,10 +102,12 @@ class WorkerRecord:
         """Fill the follower from the record, if that describes this run of the worker."""
         try:
             stored = cast(list[bytes], await self._redis.lrange(self._list, 0, -1))
-            entries = [_decode(entry) for entry in stored]
+            async with _loading.setdefault(self._redis, asyncio.Lock()):
+                await self._fill([_decode(entry) for entry in stored])
         except (*REDIS_ERRORS, msgspec.DecodeError) as error:
             log.warning("could not read the index record, so events rebuild it: %s", error)
-            return
+
+    async def _fill(self, entries: list[_Entry]) -> None:
         follower, cache = self._follower, self._follower.cache
         if not entries or (entries[-1].model, entries[-1].started) != (cache.model, self._started):
             return
@@ -100,12 +115,10 @@ class WorkerRecord:
         cache.clear()
         cache.block_size = last.block_size
         follower.group, follower.position = last.group, last.position
-        changes = chain.from_iterable(entry.changes for entry in entries)
-        for number, (on_host, hashes, keys, parent) in enumerate(changes, 1):
-            tier = follower.host if on_host else cache
-            tier.apply(Change(array("Q", hashes).tolist(), array("Q", keys), parent), cache)
-            if not number % _CHANGES_PER_PAUSE:
-                await asyncio.sleep(0)
+        changes = ((entry is entries[0], *change) for entry in entries for change in entry.changes)
+        async for in_snapshot, on_host, hashes, keys, parent in _paced(changes):
+            change = Change(array("Q", hashes).tolist(), array("Q", keys), parent)
+            (follower.host if on_host else cache).apply(change, cache, aside=in_snapshot)
 
     async def keep(self) -> None:
         """Write changes until cancelled, then hand the lease back."""
@@ -141,14 +154,13 @@ class WorkerRecord:
             follower.journal = None
             if await self._redis.get(self._lease) not in (None, self._router.encode()):
                 return
-        if follower.journal is None or self._room <= 0:
+        changes: Iterable[tuple[WorkerCache, Change]] = follower.journal or ()
+        if whole := follower.journal is None or self._room <= 0:
             tiers = follower.cache, follower.host
-            length, entry = 0, self._entry((tier, c) for tier in tiers for c in tier.snapshot())
-            self._room = max(len(entry), _MIN_CHANGE_BYTES)
-        else:
-            entry = b"" if unchanged else self._entry(follower.journal)
-            self._room -= len(entry)
+            length, changes = 0, chain(*[zip(repeat(tier), tier.snapshot()) for tier in tiers])
         follower.journal, self._written = [], follower.position
+        entry = b"" if unchanged and not whole else await self._entry(changes)
+        self._room = max(len(entry), _MIN_CHANGE_BYTES) if whole else self._room - len(entry)
         keys = (self._list, self._lease)
         args = (self._router, entry, length, _LEASE_SECONDS, _KEEP_SECONDS)
         if await self._redis.eval(_WRITE, len(keys), *keys, *args):
@@ -156,19 +168,12 @@ class WorkerRecord:
         else:
             self._renew_at = now
 
-    def _entry(self, changes: Iterable[tuple[WorkerCache, Change]]) -> bytes:
+    async def _entry(self, changes: Iterable[tuple[WorkerCache, Change]]) -> bytes:
         follower, cache = self._follower, self._follower.cache
-        packed = [
-            (tier is follower.host, _pack(hashes), _pack(keys), parent)
-            for tier, (hashes, keys, parent) in changes
-        ]
-        return msgspec.msgpack.encode(
-            _Entry(
-                cache.model,
-                self._started,
-                cache.block_size,
-                follower.group,
-                follower.position,
-                packed,
-            )
+        # Before any pause, in which the follower may go on.
+        entry = _Entry(
+            cache.model, self._started, cache.block_size, follower.group, follower.position, []
         )
+        async for tier, (hashes, keys, parent) in _paced(changes):
+            entry.changes.append((tier is follower.host, _pack(hashes), _pack(keys), parent))
+        return msgspec.msgpack.encode(entry)

@@ -37,10 +37,13 @@ class BlockTable:
             at += count
         return path
 
-    def place(self, keys: Sequence[int], strand: Strand | None = None, stop: int = 0) -> list[Span]:
+    def place(
+        self, keys: Sequence[int], strand: Strand | None = None, stop: int = 0, aside: bool = False
+    ) -> list[Span]:
         """Where the keys are, adding those that are new. They follow `strand.keys[stop - 1]`.
 
-        The caller must `trim` a strand of which it leaves the end without a holder.
+        With `aside`, a new branch displaces nothing. The caller must `trim` a strand whose end it
+        leaves without a holder.
         """
         spans: list[Span] = []
         at = 0
@@ -53,7 +56,7 @@ class BlockTable:
                 start, count = 0, strand.common(0, keys, at)
             else:
                 new = self._until_known(keys[at:])
-                if strand is None or len(strand.keys) - stop > _MOST_DISPLACED:
+                if strand is None or len(strand.keys) - stop > (0 if aside else _MOST_DISPLACED):
                     strand = self._strands[key] = Strand(array("Q", new), {}, {})
                     stop = 0
                 else:

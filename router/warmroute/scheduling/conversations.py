@@ -45,17 +45,20 @@ class Conversations:
         self.habits = Habits()
         self._resting: OrderedDict[Conversation, float] = OrderedDict()
         self._by_mark: dict[int, Conversation] = {}
+        # How many rest with each last mark, which is the opening where there is one.
+        self._openings: dict[int, int] = {}
         # By first block: the newest conversation that began with it, and how that went on.
         self._families: dict[int, tuple[Conversation, Sequence[int]]] = {}
 
     def wake(self, keys: Sequence[int], block_size: int, opening: int, now: float) -> Conversation:
         """The resting conversation that this prompt continues, else a new one."""
         self._expire(now)
-        # After an edit to its history, only the opening message still identifies it.
-        marks = chain(map(opening.__xor__, reversed(keys)), (opening,))
-        mark = next(filter(self._by_mark.__contains__, marks), None)
-        if mark is not None and (conversation := self.resume(mark, now)):
-            return conversation
+        if not opening or opening in self._openings:
+            # After an edit to its history, only the opening message still identifies it.
+            marks = chain(map(opening.__xor__, reversed(keys)), (opening,))
+            mark = next(filter(self._by_mark.__contains__, marks), None)
+            if mark is not None and (conversation := self.resume(mark, now)):
+                return conversation
         self.habits.observe_new()
         return self._begin(keys, block_size)
 
@@ -95,6 +98,8 @@ class Conversations:
         conversation.home.resting_tokens += conversation.tokens
         self._resting[conversation] = since
         self._by_mark.update(dict.fromkeys(conversation.marks, conversation))
+        for opening in conversation.marks[-1:]:
+            self._openings[opening] = self._openings.get(opening, 0) + 1
 
     def resume(self, mark: int, now: float) -> Conversation | None:
         """End the rest of the conversation with this mark, whichever replica has its next turn."""
@@ -139,6 +144,9 @@ class Conversations:
         del conversation.home.rests[conversation]
         conversation.home.resting_tokens -= conversation.tokens
         del self._resting[conversation]
+        for opening in conversation.marks[-1:]:
+            if others := self._openings.pop(opening) - 1:
+                self._openings[opening] = others
         for mark in conversation.marks:
             if self._by_mark.get(mark) is conversation:
                 del self._by_mark[mark]
