@@ -3,7 +3,7 @@
 import logging
 import math
 import time
-from collections.abc import Iterable
+from collections.abc import Sequence
 from enum import StrEnum
 from typing import Protocol
 
@@ -59,7 +59,7 @@ class Worker:
         self.failures = 0
         self.renders_after = 0.0
         self._was_up = False
-        self._recovered_at: float | None = None
+        self.recovered_at: float | None = None
         self.exchanges: set[Exchange] = set()
 
     @property
@@ -81,11 +81,11 @@ class Worker:
 
         Empty as it is, it would otherwise get every cold request at once.
         """
-        if self._recovered_at is None:
+        if self.recovered_at is None:
             return False
-        doublings = (time.monotonic() - self._recovered_at) / _DOUBLING_SECONDS
+        doublings = (time.monotonic() - self.recovered_at) / _DOUBLING_SECONDS
         if doublings > _DOUBLINGS:
-            self._recovered_at = None
+            self.recovered_at = None
             return False
         return self.in_flight >= math.pow(2, 1 + doublings)
 
@@ -100,7 +100,7 @@ class Worker:
         elif problem is not None and (health != self.health or self.problem == "not reached yet"):
             log.warning("%s (%s) is %s: %s", self.name, self.client.url, health, problem)
         if health is Health.UP and self.health is Health.DOWN and self._was_up:
-            self._recovered_at = time.monotonic()
+            self.recovered_at = time.monotonic()
         self._was_up |= health is Health.UP
         self.health, self.problem = health, problem
 
@@ -109,11 +109,12 @@ class Worker:
             exchange.abort()
 
 
-def usable(workers: Iterable[Worker]) -> list[Worker]:
-    serving = [worker for worker in workers if not worker.draining]
-    up = [worker for worker in serving if worker.health is Health.UP]
+def usable(workers: Sequence[Worker]) -> list[Worker]:
+    # Looking up an enum's member is slow, and every request comes through here.
+    healthy = Health.UP
+    up = [worker for worker in workers if worker.health is healthy and not worker.draining]
     return (
-        [worker for worker in up if not worker.easing_in]
+        [worker for worker in up if worker.recovered_at is None or not worker.easing_in]
         or up
-        or [worker for worker in serving if worker.health is Health.SUSPECT]
+        or [worker for worker in workers if worker.health is Health.SUSPECT and not worker.draining]
     )

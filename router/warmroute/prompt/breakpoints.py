@@ -2,9 +2,12 @@
 
 import re
 from collections.abc import Iterator
+from itertools import compress, count
 from typing import Any, NamedTuple
 
 from warmroute.api import Api, Body
+from warmroute.prompt.dialect import objects
+from warmroute.prompt.memo import Memo, fold
 
 DEFAULT_SECONDS = 30 * 60
 MAX_SECONDS = 24 * 3600
@@ -24,11 +27,7 @@ class Breakpoint(NamedTuple):
     seconds: int
 
 
-def may_have_marks(raw: bytes) -> bool:
-    return b"cache_control" in raw or b"prompt_cache_" in raw
-
-
-def breakpoints(api: Api, body: Body) -> list[Breakpoint]:
+def breakpoints(api: Api, body: Body, memo: Memo) -> list[Breakpoint]:
     """Latest first. Keeping a prefix keeps all before it, so only longer lifetimes follow."""
     options = body.get("prompt_cache_options")
     usual = _lifetime(options, "prompt_cache_options", DEFAULT_SECONDS)
@@ -43,7 +42,7 @@ def breakpoints(api: Api, body: Body) -> list[Breakpoint]:
         whole = max(whole, _seconds(retention, "prompt_cache_retention"))
 
     found = [Breakpoint(None, whole)] if whole else []
-    for name, at, part, holder in _markable(api, body):
+    for name, at, part, holder in _markable(api, body, memo):
         for mark in _MARKS:
             if isinstance(holder.get(mark), dict):
                 seconds = _lifetime(holder[mark], mark, usual)
@@ -60,13 +59,21 @@ def _parts_name(item: Body) -> str:
     return "output" if "output" in item else "content"
 
 
-def _markable(api: Api, body: Body) -> Iterator[tuple[str, int, int | None, Body]]:
-    """From the end of the prompt: each field, place in it, content part, and the object there."""
+def _markable(api: Api, body: Body, memo: Memo) -> Iterator[tuple[str, int, int | None, Body]]:
+    """In marked items, from the end: each field, place in it, content part and the object there."""
     for name in (_history(api), "system", "tools"):
-        for at, item in _objects_backwards(body.get(name)):
-            yield name, at, None, item
+        if type(items := body.get(name)) is not list:
+            continue
+        marked = fold(items, _add_whether_marked, memo, name).results
+        for at in reversed(list(compress(count(), marked))):
+            yield name, at, None, (item := items[at])
             for part, content in _objects_backwards(item.get(_parts_name(item))):
                 yield name, at, part, content
+
+
+def _add_whether_marked(item: Any, marked: list[bool], _: set[str], name: str) -> None:
+    holders = [item, *objects(item.get(_parts_name(item)))] if type(item) is dict else ()
+    marked.append(not all(holder.keys().isdisjoint(_MARKS) for holder in holders))
 
 
 def _objects_backwards(items: Any) -> Iterator[tuple[int, Body]]:

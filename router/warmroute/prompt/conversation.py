@@ -10,7 +10,7 @@ from warmroute.prompt.errors import Unsupported
 BILLING_HEADER = "x-anthropic-billing-header"
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Conversation:
     """Messages are in the chat API's form. They may be the request's own: never change them."""
 

@@ -11,7 +11,7 @@ from itertools import compress, count
 from operator import is_not
 from typing import Any, NamedTuple
 
-from warmroute.api import Body
+from msgspec import Struct
 
 
 @dataclass(slots=True)
@@ -46,15 +46,15 @@ def shared_items(first: Sequence[Any], second: Sequence[Any]) -> int:
 
 class Folded(NamedTuple):
     # They are kept in the memo, so neither the list nor its items may be changed.
-    results: list[Body]
+    results: list[Any]
     features: frozenset[str]
 
 
-class _Fold(NamedTuple):
+class _Fold(Struct, frozen=True, gc=False):
     items: list[Any]
     folded: Folded
     # Before each item and after the last: how many results, the last of them, and the features.
-    marks: list[tuple[int, Body | None, frozenset[str]]]
+    marks: list[tuple[int, Any, frozenset[str]]]
 
 
 _UNSTARTED = _Fold([], Folded([], frozenset()), [(0, None, frozenset())])

@@ -3,7 +3,9 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol
+from typing import Protocol
+
+from msgspec import Struct
 
 from warmroute.prompt.keys import TOKEN_BYTES, chain_keys
 
@@ -45,7 +47,7 @@ class WholePrompt:
         return array("Q", chain_keys(root, self.packed, block_size))
 
 
-class _KeyRun(NamedTuple):
+class _KeyRun(Struct, frozen=True, gc=False):
     """The keys of the blocks that end in one segment, and what the next block starts from."""
 
     layout: tuple[int, int]

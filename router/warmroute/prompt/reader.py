@@ -172,15 +172,17 @@ class PromptReader:
         self, encoder: Encoder, api: Api, body: Body, scope: int, memo: Memo
     ) -> tuple[frozenset[str], Split]:
         """Also learns how many messages can be rendered inline: templates differ thirtyfold."""
-        started = time.thread_time()
+        timed = (count := len(turns(body))) > TIMED_MESSAGES
+        started = time.thread_time() if timed else 0.0
         rendered = encoder.render(api, body, memo)
-        seconds = max(time.thread_time() - started, 1e-6)
-        if memo.known_items:
-            # Some templates go through all the messages again, however few are new.
-            memo.notes[_SLOW] = seconds > INLINE_RENDER_SECONDS
-        elif (count := len(turns(body))) > TIMED_MESSAGES:
-            affordable = count * INLINE_RENDER_SECONDS / seconds
-            self._inline_messages = min(max(affordable, TIMED_MESSAGES), INLINE_MESSAGES)
+        if timed:
+            seconds = max(time.thread_time() - started, 1e-6)
+            if memo.known_items > count // 2:
+                # Some templates go through all the messages again, however few are new.
+                memo.notes[_SLOW] = seconds > INLINE_RENDER_SECONDS
+            else:
+                affordable = count * INLINE_RENDER_SECONDS / seconds
+                self._inline_messages = min(max(affordable, TIMED_MESSAGES), INLINE_MESSAGES)
         return rendered.traits, encoder.split(rendered, scope, memo)
 
     async def _check_if_due(self, shape: Shape, local: Prompt, raw: bytes) -> None:

@@ -1,6 +1,6 @@
 """From a request to prompt text, under one model's templates and its workers' flags."""
 
-from typing import NamedTuple
+from msgspec import Struct
 
 from warmroute.api import Api, Body
 from warmroute.prompt import chat, messages, responses
@@ -19,7 +19,7 @@ EFFORTS = ("low", "medium", "high", "xhigh", "max")
 RESERVED = ("chat_template", "tools", "documents", "messages", "sanitize_control_tokens")
 
 
-class Rendered(NamedTuple):
+class Rendered(Struct, frozen=True, gc=False):
     data: bytes
     add_special_tokens: bool
     # The features that the request uses. Requests with the same ones take the same code paths.

@@ -10,6 +10,7 @@ from jinja2 import Template, Undefined
 from jinja2.runtime import Macro
 from jinja2.sandbox import safe_range
 from jinja2.utils import Namespace
+from msgspec import Struct
 
 from warmroute.api import Body
 from warmroute.prompt.memo import same, shared_items
@@ -48,7 +49,7 @@ class Plan(NamedTuple):
     looks_ahead: bool
 
 
-class _Inputs(NamedTuple):
+class _Inputs(Struct, frozen=True):
     items: list[Any]
     values: list[Any]
     lists: list[Any]
@@ -61,13 +62,13 @@ _Change = tuple[str, str, Any]
 _Mark = tuple[float, int, tuple[_Change, ...]]
 
 
-class _Loop(NamedTuple):
+class _Loop(Struct, frozen=True, gc=False):
     inputs: _Inputs
     start: int
     marks: list[_Mark]
 
 
-class Rendering(NamedTuple):
+class Rendering(Struct, frozen=True, gc=False):
     data: bytes
     loops: dict[int, _Loop]
 

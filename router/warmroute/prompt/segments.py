@@ -9,9 +9,10 @@ rules about what follows a token or starts a text (rstrip, Metaspace "first") ac
 import re
 from collections import deque
 from collections.abc import Iterable
-from typing import NamedTuple
 
 import numpy
+from msgspec import Struct
+from msgspec.structs import astuple
 from tokenizers import AddedToken, CompiledTokenizer
 from xxhash import xxh3_64_intdigest
 
@@ -25,7 +26,7 @@ SEGMENT_BYTES = 8192
 CACHE_BYTES = 64 << 20
 
 
-class _Open(NamedTuple):
+class _Open(Struct, frozen=True, gc=False):
     """The start of a segment that is not full yet, up to an added token."""
 
     end: int
@@ -33,7 +34,7 @@ class _Open(NamedTuple):
     closing: bytes
 
 
-class Split(NamedTuple):
+class Split(Struct, frozen=True, gc=False):
     """A text, and how much of it is already tokenized."""
 
     data: bytes
@@ -92,7 +93,9 @@ class Segmenter:
         if before and before.root == root:
             done = memoryview(before.data)[: before.open.end]
             if done and data.startswith(done):
-                return Split(data, add_special_tokens, root, *before[3:])
+                return Split(
+                    data, add_special_tokens, root, before.known, before.known_bytes, before.open
+                )
         view = memoryview(data)
         known: list[Segment] = []
         name, start, guess = root, 0, 0
@@ -116,10 +119,10 @@ class Segmenter:
         return Split(data, add_special_tokens, root, known, start, opened)
 
     def tokenize(self, split: Split, memo: Memo) -> SegmentedPrompt:
-        data, add_special_tokens, root, known, start, opened = split
+        data, add_special_tokens, root, known, start, opened = astuple(split)
         segments = list(known)
         while cut := self._next_cut(data, start):
-            end, packed, closing = self._extend(opened, data, cut.end(), cut[0])
+            end, packed, closing = astuple(self._extend(opened, data, cut.end(), cut[0]))
             name = xxh3_64_intdigest(data[start:end], segments[-1].name if segments else root)
             if segments:
                 segments[-1].next_length = end - start

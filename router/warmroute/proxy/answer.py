@@ -12,9 +12,8 @@ from warmroute.scheduling.request import Usage
 # Quotes and line ends inside JSON strings are escaped, so generated text cannot match these.
 _WORTH_READING = re.compile(rb'"(?:usage|error)": ?\{')
 _IS_LAST = re.compile(
-    rb'^data: ?(?:\[DONE\]|\{"error")'
-    rb"|^event: ?(?:message_stop|error|response\.(?:completed|incomplete|failed))",
-    re.MULTILINE,
+    rb'\n(?:data: ?(?:\[DONE\]|\{"error")'
+    rb"|event: ?(?:message_stop|error|response\.(?:completed|incomplete|failed)))"
 )
 # A responses stream opens before the prefill, so its first token is its first output.
 _HAS_OUTPUT = re.compile(rb"^event: ?response\.(?!created|in_progress|queued)", re.MULTILINE)
@@ -81,7 +80,7 @@ class Answer:
     @property
     def complete(self) -> bool:
         """Whether the stream so far ends as its API ends streams."""
-        return _IS_LAST.search(self._last) is not None
+        return _IS_LAST.search(b"\n" + self._last) is not None
 
     def read_whole(self, body: bytes) -> None:
         self._read(body)
@@ -100,7 +99,7 @@ class Answer:
         self.data_chunks += 1
         self._last = passed = chunk
         if _WORTH_READING.search(chunk):
-            passed = b"".join([event for event in _events(chunk) if self._passes(event)])
+            passed = self._read_events(chunk)
         if not (self.has_token or self.failure):
             self._read_opening(chunk)
         return passed
@@ -113,9 +112,18 @@ class Answer:
         if self.id is None:
             self._read(chunk.partition(b"data:")[2].partition(_EVENT_END)[0])
 
-    def _passes(self, event: bytes) -> bool:
-        payload = self._read(event.partition(b"data:")[2]) if _WORTH_READING.search(event) else None
-        return not (self._hide_usage and payload and payload.choices == [])
+    def _read_events(self, chunk: bytes) -> bytes:
+        """Reads those that are worth it, and returns the chunk without any that are hidden."""
+        passed, start, end = [], 0, 0
+        while found := _WORTH_READING.search(chunk, end):
+            before = chunk.rfind(_EVENT_END, end, found.start())
+            begin = end if before < 0 else before + 2
+            end = chunk.index(_EVENT_END, found.end()) + 2
+            payload = self._read(chunk[begin:end].partition(b"data:")[2])
+            if self._hide_usage and payload and payload.choices == []:
+                passed.append(chunk[start:begin])
+                start = end
+        return b"".join([*passed, chunk[start:]])
 
     def _read(self, text: bytes) -> _Payload | None:
         try:
@@ -132,10 +140,6 @@ class Answer:
         if payload.usage:
             self.usage = _merge(payload.usage, self.usage)
         return payload
-
-
-def _events(chunk: bytes) -> list[bytes]:
-    return [event + _EVENT_END for event in chunk.split(_EVENT_END)[:-1]]
 
 
 def _merge(usage: _Usage, earlier: Usage | None) -> Usage | None:

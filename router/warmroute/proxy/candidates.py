@@ -11,25 +11,30 @@ MAX_FAILURES = 3
 class Candidates:
     def __init__(self, fleet: Sequence[Worker], model: str) -> None:
         self.fleet = fleet
-        # The worker that stores the response which the call is about.
-        self.pinned: Worker | None = None
+        self._pinned: Worker | None = None
         self.context_tokens = 0
         self.tried: set[Worker] = set()
         self.failures = 0
         self._model = model
+        # At arrival, whatever their health, so that an outage is not mistaken for an unknown model.
+        self.serving = self._serving()
 
-    def serving(self) -> list[Worker]:
-        """Whatever their health, so that an outage is not mistaken for an unknown model."""
-        if self.pinned:
-            return [self.pinned] if self.pinned in self.fleet else []
-        return [w for w in self.fleet if w.reader and w.models and self._model in w.models.cards]
+    def _serving(self) -> list[Worker]:
+        model = self._model
+        return [w for w in self.fleet if w.reader and w.models and model in w.models.cards]
+
+    def pin(self, worker: Worker) -> None:
+        """To the worker that stores the response which the call is about."""
+        self._pinned, self.serving = worker, [worker]
 
     def open(self) -> list[Worker]:
-        workers = self.serving()
+        workers = [w for w in self.fleet if w is self._pinned] if self._pinned else self._serving()
         # If the call fits none, any of them can refuse it.
-        roomy = [w for w in workers if w.models and w.models.max_tokens >= self.context_tokens]
-        untried = [worker for worker in roomy or workers if worker not in self.tried]
-        if self.pinned:
+        tokens = self.context_tokens
+        untried = [w for w in workers if w.models and w.models.max_tokens >= tokens] or workers
+        if self.tried:
+            untried = [worker for worker in untried if worker not in self.tried]
+        if self._pinned:
             # No other can take over, so a drain does not close it.
             return [worker for worker in untried if worker.health is not Health.DOWN]
         workers = usable(untried)

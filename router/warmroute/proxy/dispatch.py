@@ -85,13 +85,13 @@ class Dispatcher:
                     call.on_placed(worker, ticket)
             return await relay.run(self._upstream, call.body_for(worker, ticket))
         finally:
-            answer = relay.answer
-            if relay.status == 200:
+            answer, status = relay.answer, relay.status
+            if status == 200:
                 worker.failures = 0
             if ticket:
                 now = time.monotonic()
-                self._scheduler.release(ticket, relay.status == 200, answer.usage, now)
-                finished = Finished(call, worker, ticket, relay.status, answer.usage, now)
+                self._scheduler.release(ticket, status == 200, answer.usage, now)
+                finished = Finished(call, worker, ticket, status, answer.usage, now)
                 for observer in self.observers:
                     observer(finished)
-            self._tally.record(worker.name, call.route, relay.status, ticket, answer.usage)
+            self._tally.record(worker.name, call.route, status, ticket, answer.usage)

@@ -1,15 +1,15 @@
 """What the proxy knows when an attempt at a generation request has ended."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+
+from msgspec import Struct
 
 from warmroute.fleet.worker import Worker
 from warmroute.proxy.call import Call
 from warmroute.scheduling.request import Ticket, Usage
 
 
-@dataclass(frozen=True, slots=True)
-class Finished:
+class Finished(Struct, frozen=True):
     """Times are from `time.monotonic`. `ticket.first_token_at` is set for streams."""
 
     call: Call

@@ -1,7 +1,7 @@
 """Which headers cross the router, and what it reads from them."""
 
 import re
-import secrets
+from random import getrandbits
 
 from multidict import CIMultiDict, CIMultiDictProxy
 from xxhash import xxh3_64_intdigest
@@ -44,7 +44,10 @@ _REQUEST_ID = re.compile(r"[!-~]{1,128}")
 
 
 def passed_on(headers: Headers | CIMultiDict[str]) -> CIMultiDict[str]:
-    return CIMultiDict([item for item in headers.items() if item[0].lower() not in _LOCAL])
+    kept = CIMultiDict(headers)
+    for name in _LOCAL.intersection(map(str.lower, headers)):
+        del kept[name]
+    return kept
 
 
 def api_key(headers: Headers) -> str:
@@ -75,7 +78,7 @@ def replace_key(upstream: CIMultiDict[str], worker_key: str | None) -> None:
 
 def request_id(headers: Headers) -> str:
     given = headers.get("x-request-id", "")
-    return given if _REQUEST_ID.fullmatch(given) else secrets.token_hex(16)
+    return given if _REQUEST_ID.fullmatch(given) else f"{getrandbits(128):032x}"
 
 
 def session_hint(headers: Headers) -> int:

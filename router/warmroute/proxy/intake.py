@@ -4,6 +4,7 @@ import asyncio
 import codecs
 import time
 from collections.abc import Callable
+from functools import partial
 
 import msgspec
 from aiohttp import web
@@ -14,7 +15,7 @@ from xxhash import xxh3_64_intdigest
 from warmroute.api import Api, Body
 from warmroute.fleet.fleet import Fleet
 from warmroute.fleet.worker import usable
-from warmroute.prompt.breakpoints import BadLifetime, breakpoints, may_have_marks
+from warmroute.prompt.breakpoints import BadLifetime, breakpoints
 from warmroute.prompt.estimate import estimate
 from warmroute.prompt.keys import root_key
 from warmroute.prompt.memo import Memo
@@ -94,7 +95,7 @@ class Intake:
                 own_media_names(parsed.body, tenant, parsed.memo)
             return parsed
 
-        huge = len(raw) - (earlier.offset if earlier else 0) > _HUGE_BODY_BYTES
+        huge = _is_huge(raw, earlier.offset if earlier else 0)
         parsed = await asyncio.to_thread(examine) if huge else examine()
         self._recent.keep(parsed, earlier, scope, time.monotonic())
         return parsed
@@ -141,7 +142,7 @@ class Intake:
             if len(defaults) > 1:
                 raise ApiError(400, "`model` is required, since several are served", "model")
             model = min(defaults, default="")
-        if (candidates := Candidates(fleet.workers, model)).serving():
+        if (candidates := Candidates(fleet.workers, model)).serving:
             return candidates
         if not (served := fleet.cards()) or fleet.expects(model):
             raise ApiError(503, "no worker is up")
@@ -153,11 +154,10 @@ class Intake:
 
         None for a prompt that no worker can take. One of them will refuse it in its own words.
         """
-        if not (workers := candidates.serving()):
-            return None
-        api, first = call.api, (usable(workers) or workers)[0]
+        api, workers = call.api, candidates.serving
+        first = (usable(workers[:1]) or usable(workers) or workers)[0]
         assert api and first.reader and first.models
-        if huge := len(call.raw) - memo.known_bytes > _HUGE_BODY_BYTES:
+        if huge := _is_huge(call.raw, memo.known_bytes):
             rough = await asyncio.to_thread(estimate, body)
             longest = max(worker.models.max_tokens for worker in workers if worker.models)
             if rough.token_count > _ESTIMATE_ERROR * longest:
@@ -172,8 +172,7 @@ class Intake:
         if prompt.exact:
             reply = next((body[name] for name in _REPLY_LIMITS if type(body.get(name)) is int), 1)
             candidates.context_tokens = prompt.token_count + reply
-        pooled = any(worker.metrics.pool_kind == "warmroute" for worker in workers)
-        if pooled and may_have_marks(call.raw):
+        if "warmroute" in [worker.metrics.pool_kind for worker in workers]:
             call.retain = await _retained(first.reader, api, body, call.raw, prompt, scope, memo)
         streamed = bool(body.get("stream"))
         options = body.get("stream_options") or {}
@@ -204,11 +203,16 @@ class Intake:
         )
 
 
+def _is_huge(raw: bytes, known_bytes: int) -> bool:
+    return len(raw) - known_bytes > _HUGE_BODY_BYTES
+
+
 async def _retained(
     reader: PromptReader, api: Api, body: Body, raw: bytes, prompt: Prompt, scope: int, memo: Memo
 ) -> list[tuple[int, int]]:
     try:
-        marks = breakpoints(api, body)
+        find = partial(breakpoints, api, body, memo)
+        marks = await asyncio.to_thread(find) if _is_huge(raw, memo.known_bytes) else find()
     except BadLifetime as error:
         raise ApiError(400, str(error)) from None
     retain = []

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import msgspec
 import numpy
+from msgspec import Struct
 
 from warmroute.api import Body
 from warmroute.prompt.memo import Memo
@@ -69,13 +70,13 @@ def _parse(raw: bytes, name: str, earlier: Earlier | None) -> Parsed | None:
     fields = split_fields(document)
     if (listed := fields.pop(name, None)) is None or memoryview(listed)[0] != ord("["):
         return None
-    base = _address(document)
-    start = _address(listed) - base
+    start = _address(listed) - _address(document)
     # A name can be given twice, and then the last counts.
     if known and start != before.start:
         return None
     spans = _split_items(listed)[bool(known) :]
-    items = list(map(_decode, spans))
+    # One at a time, so that a thread doing this for a huge body lets the event loop run.
+    items = [_decode(span) for span in spans]
     body: Body = {}
     changed: list[Any] = [items]
     for field, text in fields.items():
@@ -90,23 +91,26 @@ def _parse(raw: bytes, name: str, earlier: Earlier | None) -> Parsed | None:
     check_fields(body)
     body[name] = before.body[name][:known] + items
 
-    shift, count = len(raw) - len(document) - base, known + len(items)
-    cuts = [cut for cut in before.cuts if cut[0] <= known]
-    for back in range(min(len(spans), _CUTS), 0, -1):
-        cuts.append((count + 1 - back, _address(span := spans[-back]) + len(span) + shift))
-    memo = Memo(before.memo.notes.copy(), known, offset)
     # Only an object is sure to end where its bytes do: a number could go on.
-    ends = tuple(cut for cut in cuts[-_CUTS:] if raw[cut[1] - 1] == ord("}"))
-    return Parsed(raw, body, memo, fields, start, ends, values)
+    cuts: list[tuple[int, int]] = []
+    end = start + len(listed) + len(raw) - len(document)
+    for span, item in zip(spans[: -_CUTS - 1 : -1], reversed(items), strict=False):
+        if type(item) is not dict:
+            break
+        end = raw.rindex(b"}", 0, end) + 1
+        cuts.insert(0, (known + len(items) - len(cuts), end))
+        end -= len(span)
+    cuts[:0] = [cut for cut in before.cuts if cut[0] <= known]
+    memo = Memo(before.memo.notes.copy(), known, offset)
+    return Parsed(raw, body, memo, fields, start, tuple(cuts[-_CUTS:]), values)
 
 
 def _address(text: bytes | msgspec.Raw) -> int:
     """A `Raw` is a view of the document, and has no other way to say where in it."""
-    address: int = numpy.frombuffer(text, numpy.uint8).__array_interface__["data"][0]
-    return address
+    return numpy.frombuffer(text, numpy.uint8).ctypes.data
 
 
-class _Kept(NamedTuple):
+class _Kept(Struct, frozen=True, gc=False):
     since: float
     size: int
     anchors: list[Hashable]

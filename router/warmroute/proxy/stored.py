@@ -50,7 +50,8 @@ class StoredResponses:
         holder = await self._find(response_id)
         for worker in candidates.fleet:
             if holder and holder[:2] == (worker.id, _tenant_of(call)):
-                candidates.pinned, call.chain = worker, holder.chain
+                candidates.pin(worker)
+                call.chain = holder.chain
                 return
         # Without tenants there is nothing to guard, and a worker may know an id that we do not.
         if call.tenant or call.api is None:
