@@ -129,3 +129,9 @@ def test_removals_apply_in_order_with_the_stores_between_them(worker):
     worker.send(stored([1, 2, 3], TOKENS))
     worker.send(removed([3]), removed([2]), stored([2], TOKENS[4:8], parent=1), removed([9]))
     assert (worker.blocks(TOKENS), worker.cache.confirmed_blocks) == (2, 2)
+
+
+@pytest.mark.parametrize("token", [-1, 2**32, 0.5, "a", None, [1]])
+def test_a_token_that_is_no_id_makes_the_batch_unreadable(worker, token):
+    worker.send(stored([1], [1, 2, 3, token]))
+    assert (worker.follower.counts["unreadable"], len(worker.index)) == (1, 0)

@@ -1,6 +1,7 @@
 """vLLM's KV event wire format."""
 
 from collections.abc import Sequence
+from struct import Struct
 from typing import Annotated, Any
 
 import msgspec
@@ -20,7 +21,8 @@ class Event(msgspec.Struct, gc=False):
     type: str
     block_hashes: tuple[_Hash, ...] = ()
     parent_block_hash: _Hash | None = None
-    token_ids: tuple[int, ...] = ()
+    # Most of all event bytes. Packing checks them, so decoding need not.
+    token_ids: tuple[Any, ...] = ()
     block_size: int = 0
     # The engine's own cache is "GPU" on every backend, host memory "CPU", a pool "STORAGE".
     medium: str | None = None
@@ -28,6 +30,11 @@ class Event(msgspec.Struct, gc=False):
     extra_keys: tuple[tuple[Any, ...] | None, ...] | None = None
     group_idx: int | None = None
     kv_cache_spec_kind: str | None = None
+
+    @property
+    def packed(self) -> bytes:
+        """As `pack_tokens` gives them, but faster for a tuple. Raises `struct.error`."""
+        return Struct(f"{len(self.token_ids)}I").pack(*self.token_ids)
 
     @property
     def parent(self) -> int | None:

@@ -1,5 +1,6 @@
 """Applies one worker's event batches to its cache, in order and at most once."""
 
+import struct
 from collections import Counter
 from collections.abc import Sequence
 from itertools import chain, groupby
@@ -12,7 +13,7 @@ from xxhash import xxh3_64_intdigest
 from warmroute.index.cache import WorkerCache
 from warmroute.index.change import Change
 from warmroute.index.events import Event, decode_batch, numbers
-from warmroute.prompt.keys import TOKEN_BYTES, chain_keys, pack_tokens, root_key
+from warmroute.prompt.keys import TOKEN_BYTES, chain_keys, root_key
 
 _MAX_UNKEYED = 100_000
 _MAX_ORPHANS = 10_000
@@ -76,7 +77,7 @@ class Follower:
         self.counts["batches"] += 1
         try:
             self._apply(decode_batch(batch.payload))
-        except (msgspec.DecodeError, UnicodeDecodeError, OverflowError, RecursionError):
+        except (msgspec.DecodeError, UnicodeDecodeError, struct.error, RecursionError):
             # It may have held a removal, so what was confirmed can no longer be vouched for.
             self.counts["unreadable"] += 1
             if self.cache.confirmed_blocks:
@@ -118,7 +119,7 @@ class Follower:
         ours = self.group in (None, event.group_idx or 0)
         if not (ours and event.spells_prefix and self._adopt_layout(event)):
             return
-        hashes, packed = numbers(event.block_hashes), pack_tokens(event.token_ids)
+        hashes, packed = numbers(event.block_hashes), event.packed
         if (parent := event.parent) is None:
             key: int | None = root_key(self.cache.model, event.lora_name, event.salt)
         else:
