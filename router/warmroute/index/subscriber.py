@@ -10,7 +10,7 @@ from warmroute.index.sockets import EventSockets, EventSource
 # No later batch reveals the loss of the last one, so a quiet worker is asked.
 _QUIET_SECONDS = 3.0
 # One that has had no request from us since it was last asked is asked after this many times that.
-_IDLE_ROUNDS = 10
+_IDLE_ROUNDS = 5
 # A full backlog drops batches, which the next one reveals as a gap to replay.
 _MAX_BACKLOG = 10_000
 
