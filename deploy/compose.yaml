@@ -12,7 +12,7 @@ x-service: &service
 
 x-valkey: &valkey
   <<: *service
-  image: valkey/valkey:9.1
+  image: valkey/valkey:9.1.0
   user: "999:999"
   # The password goes in on standard input, which keeps it out of the process list.
   entrypoint:

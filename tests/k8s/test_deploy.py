@@ -191,14 +191,17 @@ def test_the_router_image_installs_the_pinned_versions(image):
     assert len(installed) > 20 and installed <= set(pins)
 
 
-async def test_the_router_image_serves_with_a_read_only_root(image, tokenizer):
+async def test_the_router_image_serves_from_its_own_simulated_worker_on_a_read_only_root(image):
     status, output = await run(**image.container(["sh", "-c", "id -u; touch opt/x"]))
     assert status and "10001" in output and "Read-only file system" in output
-    async with (
-        sim_workers(tokenizer, INSTANT) as (sim,),
-        started("serve", "--worker", sim.url, *ANY_PORTS, **image.container()) as router,
-        aiohttp.ClientSession() as http,
-    ):
+    simulator = image.container(["python", "-m", "warmroute_bench.worker"])
+    ports = ("--port=0", *(f"--{name}-port={vllm.free_port()}" for name in ("events", "replay")))
+    async with AsyncExitStack() as stack:
+        enter = stack.enter_async_context
+        worker = await enter(started(image.path("/tmp/model"), *ports, **simulator))
+        url = (await read_until(worker, r"simulating sim on (\S+)"))[1]
+        router = await enter(started("serve", "--worker", url, *ANY_PORTS, **image.container()))
+        http = await enter(aiohttp.ClientSession())
         match = await read_until(router, r"serving on (\S+), admin on (\S+)")
         assert "started an embedded valkey-server" in match.string
         assert await ask(http, match[1]) == 200
