@@ -1,6 +1,7 @@
 """What `--processes` gains: agents' later turns a second, against workers that answer at once.
 
 The clients and workers take a core of their own, so N processes need N + 1 to show their all.
+Conversations have six turns, which is hard on pooled connections: each process reads each whole.
 """
 
 import argparse

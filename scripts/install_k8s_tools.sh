@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Puts the programs that `make test-k8s` needs into .tools, unless they are installed already.
+# Puts the programs that `make test-k8s` needs into .tools.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 tools="$PWD/.tools"
@@ -13,13 +13,17 @@ for program in unshare nsenter ip; do
     PATH=$PATH:/usr/sbin has "$program" || fail "install util-linux and iproute2: $program is missing"
 done
 
+# The pinned versions are preferred. Without micromamba, those on PATH have to do.
 packages=()
-has kube-apiserver && has kube-controller-manager || packages+=(kubernetes-server=1.34.3)
-has kubectl || packages+=(kubernetes-client=1.34.3)
-has etcd || packages+=(etcd=3.4.16)
-has helm || packages+=(kubernetes-helm=4.2.0)
-has docker-compose || packages+=(docker-compose=5.5.1)
-has valkey-server || packages+=(valkey-server=9.1.0)
+need() {
+    [[ -x $tools/bin/$1 ]] || { ! has micromamba && has "$1"; } || packages+=("$2")
+}
+need kube-apiserver kubernetes-server=1.34.3
+need kubectl kubernetes-client=1.34.3
+need etcd etcd=3.4.16
+need helm kubernetes-helm=4.2.0
+need docker-compose docker-compose=5.5.1
+need valkey-server valkey-server=9.1.0
 if ((${#packages[@]})); then
     has micromamba || fail "install micromamba, or else ${packages[*]}"
     [[ -d $tools/conda-meta ]] && action=install || action=create

@@ -98,7 +98,7 @@ def serve(
     """Route requests to the vLLM workers that will answer them soonest.
 
     Every setting is also a WARMROUTE_* variable and a key of the config file.
-    SIGHUP reloads that file's workers and tenants.
+    SIGHUP reloads that file's workers, sources and tenants.
     """
     settings = _settings(context, config)
     set_up_logging(settings.log_level, settings.log_format)

@@ -117,9 +117,10 @@ def bound(port: Port, shared: bool = False) -> Iterator[list[socket.socket]]:
 def _explained(port: Port) -> Iterator[None]:
     try:
         yield
-    except OSError as error:
+    except (OSError, UnicodeError) as error:
+        reason = error.strerror if isinstance(error, OSError) else "not a host name"
         raise SettingsError(
-            f"cannot listen on {port.host}:{port.port} ({error.strerror}); "
+            f"cannot listen on {port.host}:{port.port} ({reason}); "
             f"change --{port.prefix}host or --{port.prefix}port"
         ) from None
 

@@ -175,7 +175,10 @@ class Settings(BaseModel):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if not (self.workers or self.discover):
-            raise ValueError("no workers: pass --worker URL for each vLLM server, or --discover")
+            raise ValueError(
+                "no workers: pass --worker URL for each vLLM server; "
+                "`serve` and `doctor` also take --discover SOURCE"
+            )
         keys = [*self.api_keys, *(key for group in self.tenants.values() for key in group.keys)]
         if len({key.get_secret_value() for key in keys}) < len(keys):
             raise ValueError("api_keys and tenants: a key is listed twice")

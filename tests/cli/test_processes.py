@@ -12,6 +12,7 @@ from pathlib import Path
 import aiohttp
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
+from redis import Redis
 from yarl import URL
 
 from tests.support.cluster import CHAT, INSTANT, chat, sim_workers, text, until
@@ -281,4 +282,19 @@ async def test_an_order_that_cannot_reach_every_process_says_so(tokenizer):
                 assert "once Redis answers" in refusal["error"]
             async with asyncio.timeout(60):
                 while not (await served.admin("GET", "/api/workers"))["workers"][0]["draining"]:
+                    await asyncio.sleep(0.1)
+
+
+async def test_processes_meet_again_after_the_embedded_server_dies(tokenizer):
+    with tempfile.TemporaryDirectory() as folder:
+        async with (
+            sim_workers(tokenizer, INSTANT) as (sim,),
+            serving("--worker", sim.url, env={"TMPDIR": folder}) as served,
+        ):
+            with Redis(unix_socket_path=str(next(Path(folder).glob("*/index.sock")))) as store:
+                os.kill(store.info()["process_id"], signal.SIGKILL)
+            assert await served.ask_all() == {(200, "worker-0")}
+            await served.http.post(served.admin_url + "/api/workers/worker-0/drain")
+            async with asyncio.timeout(60):
+                while await served.ask_all() != {(503, None)}:
                     await asyncio.sleep(0.1)

@@ -92,3 +92,11 @@ async def test_sighup_reloads_workers_and_keys_and_survives_a_bad_file(tokenizer
             process.send_signal(signal.SIGHUP)
             await read_until(process, r"worker-1 .* is up")
             assert (await ask("old"), await ask("new")) == ((401, None), (200, "worker-1"))
+
+
+@pytest.mark.parametrize("host", ["a..b", "192.0.2.1"])
+async def test_a_host_that_cannot_be_bound_is_named(host):
+    status, output = await run(
+        "serve", "--worker", "http://127.0.0.1:1", *ANY_PORTS, "--host", host
+    )
+    assert status == 2 and f"cannot listen on {host}:0 (" in output

@@ -396,3 +396,25 @@ def test_a_name_is_followed_through_the_systems_resolver(kube, tokenizer, tmp_pa
             await process.wait()
 
     kube.inside(scenario)
+
+
+def test_two_processes_follow_pods_and_listen_on_both_families(kube, tokenizer):
+    namespace = kube.namespace()
+    arguments = ("--discover", f"kubernetes://{namespace}/vllm", "--processes=2", "--host=::")
+
+    async def scenario():
+        async with (
+            vllm_service(kube, namespace, tokenizer, INSTANT) as pods,
+            started("serve", *arguments, *ANY_PORTS, env=kube.env) as process,
+            aiohttp.ClientSession(connector=aiohttp.TCPConnector(force_close=True)) as http,
+        ):
+            port = (await read_until(process, r"serving on \S+:(\d+),"))[1]
+            await pods.add("a", "10.77.6.1")
+            await read_until(process, r"(?s)( a \S+ is up.*){2}")
+            for host in ("10.77.6.2", "[fd77::6:2]") * 10:
+                async with http.post(f"http://{host}:{port}{CHAT}", json=chat("Hi")) as response:
+                    assert (response.status, response.headers["x-warmroute-worker"]) == (200, "a")
+            await pods.terminate("a")
+            await read_until(process, r"(?s)( a \S+ is removed.*){2}")
+
+    kube.inside(scenario)

@@ -28,6 +28,14 @@ _INSIGHTS = "/api/insights"
 class _Reply(NamedTuple):
     status: int
     body: bytes
+    content_type: str
+
+    @classmethod
+    async def of(cls, response: aiohttp.ClientResponse) -> Self:
+        return cls(response.status, await response.read(), response.content_type)
+
+    def passed_on(self) -> web.Response:
+        return web.Response(status=self.status, body=self.body, content_type=self.content_type)
 
 
 class JointAdmin:
@@ -62,7 +70,7 @@ class JointAdmin:
                 web.get(_WORKERS, self._workers),
                 web.get("/api/tokenizers", self._tokenizers),
                 web.route("*", _WORKERS + "{rest:.*}", self._order),
-                web.get("/api/{rest:.*}", self._insights),
+                web.get("/api/{rest:.*}", self._insights, allow_head=False),
             ]
         )
         return app
@@ -92,18 +100,18 @@ class JointAdmin:
     async def _insights(self, request: web.Request) -> web.Response:
         """The records are in Redis. Being asked for any makes a child write its latest."""
         replies = await self._ask_some(_INSIGHTS)
-        status, body = await self._forward(request, min(replies))
-        if request.path == _INSIGHTS and status == 200:
+        reply = await self._forward(request, min(replies))
+        if request.path == _INSIGHTS and reply.status == 200:
             counts = summed(answer["replica"] for answer in _decoded(replies))
-            return web.json_response(msgspec.json.decode(body) | {"replica": counts})
-        return web.Response(status=status, body=body, content_type="application/json")
+            return web.json_response(msgspec.json.decode(reply.body) | {"replica": counts})
+        return reply.passed_on()
 
     async def _order(self, request: web.Request) -> web.Response:
         """One child takes it and tells the others. The answer waits until all have obeyed."""
-        status, body = await self._forward(request, min(await self._ask_some(_WORKERS)))
-        if status != 200:
-            return web.Response(status=status, body=body, content_type="application/json")
-        worker, loop = msgspec.json.decode(body), asyncio.get_running_loop()
+        reply = await self._forward(request, min(await self._ask_some(_WORKERS)))
+        if reply.status != 200:
+            return reply.passed_on()
+        worker, loop = msgspec.json.decode(reply.body), asyncio.get_running_loop()
         wait, deadline = "wait" in request.query, loop.time() + _AGREE_SECONDS
         while True:
             answers = _decoded(await self._ask_some(_WORKERS))
@@ -125,7 +133,7 @@ class JointAdmin:
             async with self._sessions[seat].request(
                 request.method, request.rel_url, data=body
             ) as r:
-                return _Reply(r.status, await r.read())
+                return await _Reply.of(r)
         except aiohttp.ClientError:
             raise _unavailable(f"process {seat} ended before it answered") from None
 
@@ -141,7 +149,7 @@ class JointAdmin:
         async def ask(seat: int) -> None:
             with suppress(aiohttp.ClientError, TimeoutError):
                 async with asyncio.timeout(_ANSWER_SECONDS), self._sessions[seat].get(path) as r:
-                    replies[seat] = _Reply(r.status, await r.read())
+                    replies[seat] = await _Reply.of(r)
 
         await asyncio.gather(*(ask(k.seat.number) for k in self._keepers if k.serving))
         return dict(sorted(replies.items()))
@@ -153,7 +161,7 @@ def _standing(workers: Sequence[Body], all_of_them: bool) -> frozenset[tuple[str
 
 
 def _decoded(replies: dict[int, _Reply]) -> list[Body]:
-    return [msgspec.json.decode(body) for status, body in replies.values() if status == 200]
+    return [msgspec.json.decode(reply.body) for reply in replies.values() if reply.status == 200]
 
 
 def _unavailable(reason: str) -> web.HTTPError:
