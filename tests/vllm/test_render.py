@@ -13,6 +13,7 @@ from tests.support.growth import turns_of
 from tests.support.vllm import MODEL, SERVED, render_server, template_path
 from warmroute.api import Api
 from warmroute.prompt.encoder import Encoder
+from warmroute.prompt.errors import Unsupported
 from warmroute.prompt.keys import pack_tokens
 from warmroute.prompt.memo import Memo
 from warmroute.prompt.remote import PROBES
@@ -71,12 +72,12 @@ def test_local_tokens_equal_the_render_endpoints(name):
         for api in (Api.CHAT, Api.MESSAGES, Api.RESPONSES):
             memo = Memo()
             for turn, body in enumerate(turns_of(api, seed=2, count=40)):
-                # Random histories are not always valid.
-                with suppress(HTTPError):
+                # Random histories are not always valid, and a few redefine a tool.
+                with suppress(HTTPError, Unsupported):
                     reply = fetch(f"{server.url}{api.path}/render", {"model": SERVED, **body})
-                    compared += 1
                     if encoder.encode(api, body, memo).packed != pack_tokens(reply["token_ids"]):
                         different.append(f"{api}: turn {turn}")
+                    compared += 1
         assert compared > 40
 
     assert different == []
