@@ -25,7 +25,7 @@ from warmroute.insights.records import (
 PREFIX = "warmroute:1:{insights}:"
 STEP_SECONDS = 10
 _HOUR = 3600
-_SCANNED = 1000
+_SEARCH_STEP = 1000
 
 Order = Literal["recent", "lost"]
 
@@ -49,11 +49,6 @@ _LOST_COLUMN = COLUMNS.index("tokens_lost") + 1
 
 def _read_totals(packed: bytes) -> Totals:
     return totals_of(_read_row(packed))
-
-
-def _searched(text: bytes) -> str:
-    about = _read_about(text)
-    return f"{about.id}\n{about.name}\n{about.client}".casefold()
 
 
 def _text(record: msgspec.Struct | float) -> str:
@@ -143,14 +138,13 @@ class Store:
         return _read_about(about), _read_totals(totals), turns
 
     async def _search(self, order: Order, search: str) -> list[bytes]:
-        scores: dict[bytes, float] = {}
-        cursor = None
-        while cursor != 0:
-            cursor, texts = await self._redis.hscan(PREFIX + "about", cursor or 0, count=_SCANNED)
-            if ids := [key for key, text in texts.items() if search in _searched(text)]:
-                found = zip(ids, await self._redis.zmscore(PREFIX + order, ids), strict=True)
-                scores |= {key: score for key, score in found if score is not None}
-        return sorted(scores, key=scores.__getitem__, reverse=True)
+        ids, found = await self._redis.zrevrange(PREFIX + order, 0, -1), []
+        for start in range(0, len(ids), _SEARCH_STEP):
+            texts = await self._redis.hmget(PREFIX + "about", ids[start : start + _SEARCH_STEP])
+            for about in map(_read_about, filter(None, texts)):
+                if search in f"{about.id}\n{about.name}\n{about.client}".casefold():
+                    found.append(about.id.encode())
+        return found
 
     async def _summaries(self, ids: list[bytes]) -> list[tuple[About, Totals]]:
         async with self._redis.pipeline() as both:
