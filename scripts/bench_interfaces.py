@@ -206,13 +206,18 @@ async def routes(router: Running, size: str, spare: str) -> None:
 
 
 async def dashboard(new_page: Callable, router: Running, size: str) -> None:
+    """Its CPU time is that of the page's main thread."""
     for address, shown in PAGES.items():
         page = await new_page()
+        devtools = await page.context.new_cdp_session(page)
+        await devtools.send("Performance.enable", {"timeDomain": "threadTicks"})
         started = time.monotonic()
         await page.goto(f"{router.admin_url}/{address}")
         await page.locator(shown).first.wait_for()
         wall = time.monotonic() - started
-        show(f"dashboard {address.replace(LONGEST, 'ID (500 turns)')}", size, Figures(wall))
+        metrics = (await devtools.send("Performance.getMetrics"))["metrics"]
+        cpu = next(metric["value"] for metric in metrics if metric["name"] == "TaskDuration")
+        show(f"dashboard {address.replace(LONGEST, 'ID (500 turns)')}", size, Figures(wall, cpu))
         await page.close()
 
 

@@ -58,7 +58,9 @@ async def capturing():
     async with AsyncExitStack() as stack:
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory()))
         with patch.object(Recorder, "observe", staticmethod(FINISHED.append)):
-            router = await stack.enter_async_context(cluster(write_tokenizer(folder), 4, **worker))
+            # Health checks would run in this process, and be counted.
+            running = cluster(write_tokenizer(folder), 4, {"health_interval": 600}, **worker)
+            router = await stack.enter_async_context(running)
         yield router
 
 
