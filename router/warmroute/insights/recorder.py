@@ -58,7 +58,8 @@ class Recorder:
         self.lost: Counter[Cause] = Counter()
         self.saved_tokens = 0
         self._ledger = Ledger(fleet.workers, self.tariff, settings.policy)
-        self._repeats = Repeats(redis)
+        # An embedded server has no other routers.
+        self._repeats = Repeats(redis) if settings.redis else None
         self._queue: deque[Note] = deque()
         self._queued_bytes = 0
         self._unwritten: list[tuple[About, Turn]] = []
@@ -145,8 +146,8 @@ class Recorder:
 
     async def _follow(self, seen: Seen) -> Verdict:
         verdict = await asyncio.to_thread(self.tracker.follow, seen)
-        edited = verdict.finding is not NO_BREAK
-        if edited and await self._repeats.counted_elsewhere(seen, verdict.shared):
+        repeats = None if verdict.finding is NO_BREAK else self._repeats
+        if repeats and await repeats.counted_elsewhere(seen, verdict.shared):
             verdict.finding = NO_BREAK
         return verdict
 
