@@ -1,8 +1,8 @@
 """Prints the longest that insights keep the event loop waiting over bodies near the limits."""
 
 import asyncio
+import dataclasses
 import time
-from dataclasses import replace
 
 import msgspec
 import uvloop
@@ -21,12 +21,15 @@ def contents():
     yield "1.4 MB in 14,000 messages", [text(15, n) for n in range(13_999)]
 
 
+def replace(record, **changes):
+    kind = msgspec.structs if isinstance(record, msgspec.Struct) else dataclasses
+    return kind.replace(record, **changes)
+
+
 def pretend(finished, body):
     """As if a worker had answered this body, which would take a simulated one too long."""
     ticket, prompt = finished.ticket, finished.worker.reader.encoder.encode(Api.CHAT, body)
-    match = msgspec.structs.replace(
-        ticket.match, keys=prompt.keys(1, ticket.target.cache.block_size)
-    )
+    match = replace(ticket.match, keys=prompt.keys(1, ticket.target.cache.block_size))
     return replace(
         finished,
         call=replace(finished.call, raw=msgspec.json.encode(body)),
