@@ -4,10 +4,11 @@ import asyncio
 import os
 import re
 import shutil
+import signal
 import socket
 import subprocess
 import time
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import pytest
@@ -60,7 +61,8 @@ def otel_tui():
     tmux = [_program("tmux"), "-u", "-f", os.devnull, "-L", f"warmroute-test-{port}"]
     # Its own metrics would take a fixed port, and AUTH_TOKEN would make it ask for a key.
     command = ["env", "-u", "AUTH_TOKEN", "LC_ALL=C.UTF-8", *viewer, "--disable-internal-metrics"]
-    subprocess.check_call([*tmux, "new-session", "-d", "-x", "300", "-y", "200", *command])
+    session = ["new-session", "-d", "-x", "300", "-y", "200", "-P", "-F", "#{pane_pid}"]
+    pid = int(subprocess.check_output([*tmux, *session, *command]))
 
     def listens():
         with socket.socket() as probe:
@@ -70,4 +72,6 @@ def otel_tui():
         wait_for(listens)
         yield Viewer(tmux, port)
     finally:
-        subprocess.call([*tmux, "kill-server"])
+        # It outlives a hang-up, so tmux cannot end it. tmux ends with it.
+        with suppress(ProcessLookupError):
+            os.kill(pid, signal.SIGKILL)
