@@ -10,6 +10,7 @@ import zmq.asyncio
 
 from tests.support.cluster import until
 from tests.support.events import Followed, batch, removed, stored
+from warmroute.index import subscriber as subscriber_module
 from warmroute.index.sockets import EventSockets, EventSource
 from warmroute.index.subscriber import Subscriber
 
@@ -168,3 +169,13 @@ async def test_workers_that_connect_to_one_address_are_told_apart_by_topic(conte
         await two.send(0, stored([1], B))
         await until(lambda: first.blocks(A) and second.blocks(B))
         assert first.blocks(B) == second.blocks(A) == 0
+
+
+async def test_a_loss_after_a_long_silence_is_noticed_too(context, sockets, monkeypatch):
+    monkeypatch.setattr(subscriber_module, "_QUIET_SECONDS", 0.02)
+    publisher = Publisher(context)
+    await publisher.send(0, stored([1], A))
+    async with following(publisher, sockets) as worker:
+        await asyncio.sleep(0.2)
+        await publisher.send(1, removed([1]), lose=True)
+        await until(lambda: not worker.blocks(A))

@@ -1,6 +1,7 @@
 """Keeps a follower in step with its worker: live batches, and replay for whatever they miss."""
 
 import asyncio
+import time
 from collections import deque
 from contextlib import AsyncExitStack, suppress
 
@@ -27,6 +28,7 @@ class Subscriber:
         self._backlog: deque[Batch] = deque()
         self._in_step = False
         self._behind = asyncio.Event()
+        self._quiet_since = 0.0
 
     async def run(self) -> None:
         self._in_step = False
@@ -37,32 +39,34 @@ class Subscriber:
             finally:
                 # An endpoint that cannot be reached must not keep the router from being ready.
                 self.caught_up.set()
-            asked, rounds = None, 0
+            asked, rounds, self._quiet_since = None, 0, time.monotonic()
             while True:
                 while self._backlog:
                     await self._receive(self._backlog.popleft())
                     await asyncio.sleep(0)
-                position = self._follower.position
-                await self._follow_live()
-                if not self._backlog and position == self._follower.position:
-                    rounds += 1
-                    if asked != self._activity() or rounds >= _IDLE_ROUNDS:
-                        asked, rounds = self._activity(), 0
-                        await self._catch_up()
+                if (left := self._quiet_since + _QUIET_SECONDS - time.monotonic()) > 0:
+                    await self._follow_live(left)
+                    continue
+                rounds += 1
+                if asked != self._activity() or rounds >= _IDLE_ROUNDS:
+                    asked, rounds = self._activity(), 0
+                    await self._catch_up()
+                self._quiet_since = time.monotonic()
 
     def _activity(self) -> tuple[int, int]:
         return self._follower.next_sequence, self._follower.cache.uses
 
-    async def _follow_live(self) -> None:
+    async def _follow_live(self, seconds: float) -> None:
         """Until a batch comes out of order, or it is time to look for silence."""
         self._in_step = True
         self._behind.clear()
         with suppress(TimeoutError):
-            async with asyncio.timeout(_QUIET_SECONDS):
+            async with asyncio.timeout(seconds):
                 await self._behind.wait()
         self._in_step = False
 
     def _deliver(self, batch: Batch) -> None:
+        self._quiet_since = time.monotonic()
         if self._in_step and batch.sequence == self._follower.next_sequence:
             self._replayed.clear()
             self._follower.apply(batch)
