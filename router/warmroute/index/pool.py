@@ -18,12 +18,12 @@ class Sketch(NamedTuple):
     """What the model keeps of a prompt's keys."""
 
     blocks: int
-    strides: Sequence[int]
-    tail: Sequence[int]
+    strides: list[int]
+    tail: list[int]
 
 
 def sketch(keys: Sequence[int]) -> Sketch:
-    return Sketch(len(keys), keys[_STRIDE - 1 :: _STRIDE], keys[-2:])
+    return Sketch(len(keys), list(keys[_STRIDE - 1 :: _STRIDE]), list(keys[-2:]))
 
 
 class PoolHints:
