@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import chain
 from typing import Protocol
 
 from msgspec import Struct
@@ -84,15 +85,14 @@ class SegmentedPrompt:
         return b"".join([*(segment.packed for segment in self._segments), self._tail])
 
     def between(self, start: int, stop: int) -> bytes:
-        parts = [self._tail]
-        first = self.token_count - len(self._tail) // TOKEN_BYTES
-        for segment in reversed(self._segments):
-            if first <= start:
+        parts, offset = [], self.token_count * TOKEN_BYTES
+        start, stop = start * TOKEN_BYTES, stop * TOKEN_BYTES
+        for piece in chain([self._tail], (segment.packed for segment in reversed(self._segments))):
+            offset -= len(piece)
+            parts.append(piece[max(start - offset, 0) : max(stop - offset, 0)])
+            if offset <= start:
                 break
-            parts.append(segment.packed)
-            first -= len(segment.packed) // TOKEN_BYTES
-        packed = b"".join(reversed(parts))
-        return packed[(start - first) * TOKEN_BYTES : max(stop - first, 0) * TOKEN_BYTES]
+        return b"".join(reversed(parts))
 
     def keys(self, root: int, block_size: int) -> Sequence[int]:
         run = _KeyRun(layout := (root, block_size), b"", root, b"")
