@@ -119,7 +119,7 @@ def take_news(data):
     scheduler.reset_target(worker.target, "m", 4, 1000)
     scheduler.set_tiers(worker.target, Tiers(pool_id=1, pool_tokens=1000))
     worker.id = "w"
-    fleet = SimpleNamespace(scheduler=scheduler, workers=[worker])
+    fleet = SimpleNamespace(scheduler=scheduler, workers=[worker], by_id={"w": worker})
     tenants = Tenants(Settings(workers=[URL], tenants={"t": {"keys": ["k"], "max_concurrent": 1}}))
     exchange = Exchange(None, Books(fleet, tenants, SimpleNamespace(obey=[].append)))
     exchange._hear([(b"1000000000000-0", {b"": data})] * 2)

@@ -23,6 +23,7 @@ from warmroute.index.record import WorkerRecord
 from warmroute.index.sockets import EventSockets, EventSource
 from warmroute.index.subscriber import Subscriber
 from warmroute.scheduling.scheduler import TICK_SECONDS, Scheduler
+from warmroute.scheduling.target import Target
 from warmroute.settings import Settings, reveal
 from warmroute.tasks import keep_running, stop
 
@@ -42,6 +43,8 @@ class Fleet:
     ) -> None:
         # Others hold this list, so it is only ever changed in place.
         self.workers: list[Worker] = []
+        self.by_id: dict[str, Worker] = {}
+        self.by_target: dict[Target, Worker] = {}
         self.scheduler = scheduler
         self.readers = Readers(self.workers, settings.tokenizer)
         # Some source of `discover` has yet to answer.
@@ -143,6 +146,7 @@ class Fleet:
         )
         target = self.scheduler.add_target(server.name)
         self.workers.append(worker := Worker(server.name, client, target, server.instance))
+        self.by_id[worker.id] = self.by_target[target] = worker
         self._assign(worker, server)
         monitor = Monitor(worker, self.scheduler, self._attach, self._settings)
         self._monitors[worker] = monitor, keep_running(monitor.run, f"watching {worker.name}")
@@ -172,7 +176,8 @@ class Fleet:
             while worker.busy:
                 await asyncio.sleep(_POLL_SECONDS)
             self.workers.remove(worker)
-            del self._leaving[worker], self._servers[worker]
+            del self._leaving[worker], self._servers[worker], self.by_target[worker.target]
+            self.by_id = {staying.id: staying for staying in self.workers}
             if worker.models and self._settings.discover:
                 self._departures |= dict.fromkeys(worker.models.cards, time.monotonic())
             await stop([self._monitors.pop(worker)[1]])

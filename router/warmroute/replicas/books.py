@@ -2,7 +2,7 @@
 
 import secrets
 from array import array
-from collections import deque
+from collections import defaultdict, deque
 
 from warmroute.control import Control
 from warmroute.fleet.fleet import Fleet
@@ -25,6 +25,7 @@ class Books:
         self.unsent: deque[Event] = deque(maxlen=_MAX_UNSENT)
         # The last news of each live replica, and when it came.
         self.peers: dict[str, tuple[News, float]] = {}
+        self._loaded: set[str] = set()
         self._fleet = fleet
         self._tenants = tenants
         self._control = control
@@ -68,9 +69,14 @@ class Books:
         """Add the live replicas' counts to ours."""
         self.peers = {name: p for name, p in self.peers.items() if now - p[1] < SILENCE_SECONDS}
         peers = self.peers.values()
-        for worker in self._fleet.workers:
-            load = worker.target.load
-            shares = [(n.loads[worker.id], now - sent) for n, sent in peers if worker.id in n.loads]
+        # Only workers that others use, or did last time: this runs for every message.
+        loaded: defaultdict[str, list[tuple[WorkerLoad, float]]] = defaultdict(list)
+        for news, sent in peers:
+            for worker_id, share in news.loads.items():
+                loaded[worker_id].append((share, now - sent))
+        changed, self._loaded = self._loaded | loaded.keys(), set(loaded)
+        for worker in filter(None, map(self._fleet.by_id.get, changed)):
+            load, shares = worker.target.load, loaded[worker.id]
             load.set_others(sum(s.requests for s, _ in shares), sum(s.tokens for s, _ in shares))
             load.queue.others_done_at = now + sum(
                 max(s.prefill_seconds - age, 0) for s, age in shares
@@ -85,35 +91,30 @@ class Books:
         match event:
             case Woke(model, mark):
                 fleet.scheduler.conversations[model].resume(mark, at)
-            case Rested() if worker := self._worker(event.worker):
+            case Rested() if worker := fleet.by_id.get(event.worker):
                 self._rest(event, worker, at)
             case Order():
                 self._control.obey(event)
-
-    def _worker(self, worker_id: str) -> Worker | None:
-        return next((worker for worker in self._fleet.workers if worker.id == worker_id), None)
 
     def _woke(self, model: str, conversation: Conversation) -> None:
         self.unsent.append(Woke(model, conversation.marks[0]))
 
     def _rested(self, ticket: Ticket) -> None:
-        conversation = ticket.conversation
-        for worker in self._fleet.workers:
-            if worker.target is ticket.target:
-                modelled = not (worker.follower and ticket.job.prompt.exact)
-                pooled = ticket.target.pool and ticket.job.adapter is None
-                self.unsent.append(
-                    Rested(
-                        ticket.job.model,
-                        worker.id,
-                        conversation.marks,
-                        conversation.length,
-                        conversation.shared_tokens,
-                        conversation.turn_seconds,
-                        array("Q", ticket.match.keys if modelled else ()).tobytes(),
-                        sketch(ticket.match.keys) if pooled else None,
-                    )
-                )
+        conversation, worker = ticket.conversation, self._fleet.by_target[ticket.target]
+        modelled = not (worker.follower and ticket.job.prompt.exact)
+        pooled = ticket.target.pool and ticket.job.adapter is None
+        self.unsent.append(
+            Rested(
+                ticket.job.model,
+                worker.id,
+                conversation.marks,
+                conversation.length,
+                conversation.shared_tokens,
+                conversation.turn_seconds,
+                array("Q", ticket.match.keys if modelled else ()).tobytes(),
+                sketch(ticket.match.keys) if pooled else None,
+            )
+        )
 
     def _rest(self, event: Rested, worker: Worker, at: float) -> None:
         conversation = Conversation(
