@@ -90,8 +90,8 @@ def turns(quick: bool) -> None:
         row = run(later_turn, blocks, new, 240 if quick else 800)
         rows.append([name, str(new), *(f"{seconds * 1e6:.0f}" for seconds in row.values())])
     show(
-        "A later turn on 4 workers, in µs",
-        ["Prompt", "New blocks", "Scheduler", "Its events", "Both, with sockets and record"],
+        "A later turn on 4 workers, in µs. The last two add sockets and record to its events.",
+        ["Prompt", "New blocks", "Scheduler", "Its events", "At 250 a second", "At 20 a second"],
         rows,
     )
 

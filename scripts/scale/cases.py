@@ -116,9 +116,9 @@ async def later_turn(blocks: int, new: int, turns: int) -> Row:
             )
         row["scheduler"], row["events"] = scheduling / turns, applying / turns
 
-        talk = _Talk(blocks, new, turns)
-        talk.step()
-        row["all"] = await feed(talk.follower, redis, talk.payloads, 0.002, talk.step) / turns
+        for name, pause, count in ("busy", 0.004, turns), ("quiet", 0.05, turns // 8):
+            talk = _Talk(blocks, new, turns)
+            row[name] = await feed(talk.follower, redis, talk.payloads[:count], pause) / count
     return row
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import closing
 from multiprocessing import get_context
 from multiprocessing.connection import Connection
@@ -33,11 +33,7 @@ def _publish(pipe: Connection) -> None:
 
 
 async def feed(
-    follower: Follower,
-    redis: Redis,
-    payloads: Sequence[bytes],
-    pause: float = 0.0,
-    after_each: Callable[[], None] = lambda: None,
+    follower: Follower, redis: Redis, payloads: Sequence[bytes], pause: float = 0.0
 ) -> float:
     """The CPU seconds that they cost this process, with ZMQ's thread, and Valkey."""
     ours = family(os.getpid())
@@ -45,7 +41,6 @@ async def feed(
 
     def watch(batch: Batch) -> None:
         apply(batch)
-        after_each()
         if follower.next_sequence == last:
             done.set()
 

@@ -179,3 +179,15 @@ async def test_a_loss_after_a_long_silence_is_noticed_too(context, sockets, monk
         await asyncio.sleep(0.2)
         await publisher.send(1, removed([1]), lose=True)
         await until(lambda: not worker.blocks(A))
+
+
+async def test_a_flood_arrives_whole_and_so_does_a_lone_batch_after_it(context, sockets):
+    publisher = Publisher(context, replay=False)
+    async with following(publisher, sockets) as worker:
+        for sequence in range(600):
+            await publisher.send(sequence, stored([sequence], [sequence] * 4))
+            await asyncio.sleep(0.001 if sequence % 10 == 0 else 0)
+        await until(lambda: worker.cache.confirmed_blocks == 600)
+        await asyncio.sleep(1)
+        await publisher.send(600, removed([0]))
+        await until(lambda: worker.cache.confirmed_blocks == 599)

@@ -2,7 +2,6 @@
 
 import asyncio
 import socket
-import time
 from collections.abc import AsyncIterator, Callable
 from contextlib import asynccontextmanager
 from dataclasses import dataclass
@@ -12,14 +11,12 @@ import zmq
 import zmq.asyncio
 
 from warmroute.index.follower import Batch
+from warmroute.index.inlet import Inlet
 
 _END_OF_REPLAY = b"\xff" * 8
 _REPLAY_SILENCE_MS = 2000
-# How long a flood of batches may keep requests waiting.
-_TURN_SECONDS = 0.002
 # Two for each worker. ZMQ's own limit is 1,023.
 _MAX_SOCKETS = 16_384
-_NOBLOCK = int(zmq.NOBLOCK)
 _ANY_HOST = ("*", "0.0.0.0", "::")
 
 
@@ -39,56 +36,12 @@ class EventSource:
         return parts.scheme == "tcp" and parts.hostname not in _ANY_HOST
 
 
-class _Inlet:
-    """One SUB socket. Workers that connect to the same address are told apart by topic.
-
-    It is read straight from the loop: a task and a future for each batch cost more than the batch.
-    """
-
-    def __init__(self, sub: "zmq.Socket[bytes]") -> None:
-        self.topics: dict[Callable[[Batch], None], bytes] = {}
-        self._sub = sub
-        self._loop = asyncio.get_running_loop()
-        self._loop.add_reader(sub.fileno(), self._read)
-        self._next: asyncio.Handle | None = self._loop.call_soon(self._resume)
-
-    def close(self) -> None:
-        if self._next:
-            self._next.cancel()
-        if not self._sub.closed:
-            self._loop.remove_reader(self._sub.fileno())
-            self._sub.close()
-
-    def _resume(self) -> None:
-        self._next = None
-        self._read()
-
-    def _read(self) -> None:
-        sub, deadline, emptied = self._sub, time.monotonic() + _TURN_SECONDS, False
-        try:
-            while time.monotonic() < deadline:
-                frames = [frame := sub.recv(_NOBLOCK, False)]
-                while frame.more:
-                    frames.append(frame := sub.recv(_NOBLOCK, False))
-                if len(frames) == 3 and len(frames[1]) == 8:
-                    batch = Batch(int.from_bytes(frames[1].bytes), frame.bytes)
-                    for deliver, topic in self.topics.items():
-                        if topic == frames[0].bytes:
-                            deliver(batch)
-        except zmq.Again:
-            emptied = True
-        finally:
-            # ZMQ signals only a socket that was read to its end.
-            if not (emptied or self._next or sub.closed):
-                self._next = self._loop.call_soon(self._resume)
-
-
 class EventSockets:
     def __init__(self) -> None:
         self._context = zmq.asyncio.Context()
         self._context.set(zmq.MAX_SOCKETS, _MAX_SOCKETS)
         self._context.setsockopt(zmq.LINGER, 0)
-        self._inlets: dict[str, _Inlet] = {}
+        self._inlets: dict[str, Inlet] = {}
 
     def close(self) -> None:
         for inlet in self._inlets.values():
@@ -101,7 +54,7 @@ class EventSockets:
     ) -> AsyncIterator[None]:
         address = await _resolve(source.endpoint, source.host)
         if address not in self._inlets:
-            self._inlets[address] = _Inlet(self._open(address, may_bind=source.names_host))
+            self._inlets[address] = Inlet(self._open(address, may_bind=source.names_host))
         inlet = self._inlets[address]
         inlet.topics[deliver] = source.topic.encode()
         try:
