@@ -8,7 +8,7 @@ from random import Random
 import pytest
 
 from tests.support.virtual import Fleet, text
-from warmroute.scheduling.rates import prefill_work
+from warmroute.scheduling.rates import ModelRates, Rates, prefill_work
 from warmroute.scheduling.request import Usage
 
 
@@ -225,3 +225,13 @@ def test_a_worker_that_has_had_short_turns_is_not_taken_for_a_faster_one(seed):
         history += text(60)
         homes[number].add(ticket.target.name)
     assert all(len(visited) == 1 for visited in homes)
+
+
+def test_noisy_timings_seldom_make_equal_workers_differ():
+    model, rng, differing = ModelRates(), Random(0), 0
+    workers = [Rates(model) for _ in range(8)]
+    for _ in range(2000):
+        work = prefill_work(int(rng.lognormvariate(6.5, 1.3)) + 1, 0)
+        rng.choice(workers).observe_prefill(work, (work + 0.02) * rng.lognormvariate(0, 1))
+        differing += workers[0].prefill.scale != workers[1].prefill.scale
+    assert differing < 200

@@ -21,6 +21,8 @@ _UNSORTED_SHARE = 0.2
 # A worker gets figures of its own only on clear evidence, or noise would tilt the balance.
 _OWN_SAMPLES = 12
 _OWN_RATIO = 1.5
+# No more than this share of its samples may say the opposite.
+_TAIL = 0.1
 
 
 def prefill_work(tokens: int, cached: int) -> float:
@@ -37,6 +39,8 @@ class Gauge:
 
     def __init__(self) -> None:
         self.scale = 1.0
+        # Nearly all of the weight lies between these.
+        self.low = self.high = 1.0
         self.samples: deque[tuple[float, float]] = deque(maxlen=_WINDOW)
         self._weight = self._unsorted = 0.0
 
@@ -49,6 +53,8 @@ class Gauge:
         ratios, weights = zip(*sorted(self.samples), strict=True)
         below = list(accumulate(weights))
         self.scale = max(ratios[bisect_left(below, below[-1] / 2)], _FASTEST)
+        self.low = ratios[bisect_left(below, below[-1] * _TAIL)]
+        self.high = ratios[bisect_left(below, below[-1] * (1 - _TAIL))]
         self._weight, self._unsorted = below[-1], 0.0
 
 
@@ -88,8 +94,9 @@ class Speed:
 
     @property
     def scale(self) -> float:
-        if self._known:
-            factor = self._own.scale / self._fleet.relative.scale
+        own, usual = self._own, self._fleet.relative.scale
+        if self._known and not own.low <= usual <= own.high:
+            factor = own.scale / usual
             if not 1 / _OWN_RATIO < factor < _OWN_RATIO:
                 return self._level.scale * factor
         return self._level.scale
