@@ -61,7 +61,7 @@ async def run_router(settings: Settings, seat: Seat | None = None) -> AsyncItera
         fleet = await enter(Fleet(settings, scheduler, session, redis))
         tally, tenants, intake = Tally(), Tenants(settings), Intake(fleet, settings)
         upstream = stack.enter_context(closing(Upstream(trust)))
-        dispatcher = Dispatcher(scheduler, Gate(scheduler, fleet.workers), upstream, tally)
+        dispatcher = Dispatcher(scheduler, Gate(fleet), upstream, tally)
         scouts = await enter(Scouts(settings.discover, trust))
         control = Control(settings, fleet, tenants, scouts)
         await scouts.first_look()

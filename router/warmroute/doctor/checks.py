@@ -23,7 +23,7 @@ from warmroute.proxy.answer import Answer
 
 EVENTS_FLAG = (
     """--kv-events-config '{"enable_kv_cache_events":true,"""
-    """"endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5558"}'"""
+    """"endpoint":"tcp://*:5557","replay_endpoint":"tcp://*:5657"}'"""
 )
 _GENERATION_SECONDS = 120.0
 _EVENT_SECONDS = 2.0
@@ -130,7 +130,7 @@ class Examination:
     async def _replay(self, source: EventSource) -> Finding:
         if source.replay_endpoint is None:
             config = {"enable_kv_cache_events": True, "endpoint": source.endpoint}
-            config |= {"replay_endpoint": "tcp://*:5558", "topic": source.topic}
+            config |= {"replay_endpoint": "tcp://*:5657", "topic": source.topic}
             flag = f"--kv-events-config {shlex.quote(msgspec.json.encode(config).decode())}"
             text = "no event replay, so one lost batch empties the router's view of this cache"
             return Finding(Verdict.MISSING, text, flag)

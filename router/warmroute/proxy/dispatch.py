@@ -41,9 +41,9 @@ class Dispatcher:
         self._budget.earn()
         while candidates.failures < MAX_FAILURES and (workers := candidates.open()):
             self._tally.retries += failure is not None
-            ticket = await self._gate.enter(job, candidates, workers, call.arrived) if job else None
-            if ticket:
-                worker = next(w for w in candidates.fleet if w.target is ticket.target)
+            ticket = None
+            if job:
+                worker, ticket = await self._gate.enter(job, candidates, workers, call.arrived)
             else:
                 worker = workers[lowest([w.in_flight for w in workers], self._rng)]
             try:

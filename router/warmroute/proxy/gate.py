@@ -5,11 +5,12 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass
 
+from warmroute.fleet.fleet import Fleet
 from warmroute.fleet.worker import Health, Worker
 from warmroute.proxy.candidates import Candidates
 from warmroute.proxy.errors import ApiError
 from warmroute.scheduling.request import Job, Request, Ticket
-from warmroute.scheduling.scheduler import TICK_SECONDS, QueueFull, Scheduler
+from warmroute.scheduling.scheduler import TICK_SECONDS, QueueFull
 
 NO_WORKER = "no worker for this request is up"
 
@@ -21,8 +22,8 @@ class _Waiter:
 
 
 class Gate:
-    def __init__(self, scheduler: Scheduler, fleet: Sequence[Worker]) -> None:
-        self._scheduler = scheduler
+    def __init__(self, fleet: Fleet) -> None:
+        self._scheduler = fleet.scheduler
         self._fleet = fleet
         self._states: list[tuple[Worker, Health, bool]] = []
         self._waiters: dict[Request, _Waiter] = {}
@@ -30,7 +31,7 @@ class Gate:
 
     async def enter(
         self, job: Job, candidates: Candidates, workers: Sequence[Worker], arrived: float
-    ) -> Ticket:
+    ) -> tuple[Worker, Ticket]:
         """A ticket for one of the candidates, of which `workers` are open now."""
         targets = [worker.target for worker in workers]
         try:
@@ -43,7 +44,7 @@ class Gate:
             await self._wait(request, candidates)
         if request.ticket is None:
             raise ApiError(503, NO_WORKER)
-        return request.ticket
+        return self._fleet.by_target[request.ticket.target], request.ticket
 
     async def _wait(self, request: Request, candidates: Candidates) -> None:
         if not self._waiters:
@@ -63,7 +64,7 @@ class Gate:
         loop, now = asyncio.get_running_loop(), time.monotonic()
         self._tick = loop.call_later(TICK_SECONDS, self._admit) if self._waiters else None
         if (
-            states := [(w, w.health, w.draining or w.easing_in) for w in self._fleet]
+            states := [(w, w.health, w.draining or w.easing_in) for w in self._fleet.workers]
         ) != self._states:
             self._states = states
             self._retarget(now)
