@@ -77,7 +77,7 @@ router:
     enabled: true
     # @schema {type: [integer, string]}
     maxUnavailable: 1
-  # For one process. Multiply these by settings.processes.
+  # For one process. Raise these with settings.processes (docs/sizing.md).
   # @schema {open: true}
   resources:
     requests: {cpu: 1, memory: 2Gi}

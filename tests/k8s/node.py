@@ -43,13 +43,17 @@ class Node:
         await self._call("POST", "/api/v1/nodes", {"metadata": {"name": self._namespace}})
         async with asyncio.TaskGroup() as tasks:
             while True:
-                for pod in (await self._call("GET", f"{self._base}/pods"))["items"]:
-                    uid = pod["metadata"]["uid"]
-                    if uid not in self._leaving:
-                        self._leaving[uid] = asyncio.Event()
-                        tasks.create_task(self._run_pod(pod, self._leaving[uid]))
-                    if "deletionTimestamp" in pod["metadata"]:
-                        self._leaving[uid].set()
+                pods = (await self._call("GET", f"{self._base}/pods"))["items"]
+                staying = {
+                    pod["metadata"]["uid"]: pod
+                    for pod in pods
+                    if "deletionTimestamp" not in pod["metadata"]
+                }
+                for uid in staying.keys() - self._leaving.keys():
+                    self._leaving[uid] = asyncio.Event()
+                    tasks.create_task(self._run_pod(staying[uid], self._leaving[uid]))
+                for uid in self._leaving.keys() - staying.keys():
+                    self._leaving[uid].set()
                 await self._write_hosts()
                 await asyncio.sleep(_POLL_SECONDS)
 
@@ -86,7 +90,8 @@ class Node:
         ip = {"IPv4": "10.78.{}.{}", "IPv6": "fd78:{}::{}"}[self._family]
         ip = ip.format(self._subnet, number)
         binding = {"metadata": {"name": name}, "target": {"name": self._namespace}}
-        await self._call("POST", f"{path}/binding", binding)
+        if (await self._call("POST", f"{path}/binding", binding))["status"] != "Success":
+            return  # It was deleted first.
 
         async def report(phase, ready=False):
             conditions = [{"type": "Ready", "status": str(ready)}]

@@ -71,8 +71,8 @@ def running(kube):
 def test_helm_test_and_the_doctor_pass(running):
     passed, log = running.test()
     assert passed, log
-    (router,), (worker,) = running.pods("router"), running.addresses("worker")
-    report = running.exec(router, "warmroute", "doctor", "--worker", f"http://{worker}:8000").stdout
+    (router,) = running.pods("router")
+    report = running.exec(router, "warmroute", "doctor", "--config", "/config/config.yaml").stdout
     for finding in ("KV events arrive", "can be replayed", "local tokens equal", "shares KV"):
         assert finding in report
     (pod,) = running.pods("worker")
@@ -172,20 +172,20 @@ def test_every_query_finds_its_series_in_a_live_scrape(running, tmp_path):
 
     running.kube.inside(scenario)
     shown, alerts = chart_queries(objects)
+    # No request has failed and no event was lost, so any value stands for those.
+    alerts = [re.sub(r'=~"(5\.\.|gaps\|unreadable)"', '=~".+"', query) for query in alerts]
     selectors = {found for q in shown + alerts for found in re.findall(r"[\w:]+\{[^}]*\}", q)}
-    # There has been no 5xx, and the other statuses show that the label exists.
-    selectors = {selector.replace('=~"5.."', '=~"..."') for selector in selectors}
     assert len(selectors) > 30
     names = {selector.partition("{")[0] for selector in selectors}
     series = json.loads((tmp_path / "scrape").read_text())
     series = {key: value for key, value in series.items() if key.partition("{")[0] in names}
+    # Each label that a query groups by must be on the series too.
     grouped = {
         f'{selector[:-1]}, {label}!=""}}'
         for query in shown + alerts
         for labels, selector in re.findall(r"by \(([^)]*)\) \([\s\w(]*?([\w:]+\{[^}]*\})", query)
         for label in labels.split(", ")
     }
-    grouped = {selector.replace('=~"5.."', '=~"..."') for selector in grouped}
     test = {
         "input_series": [{"series": s, "values": f"0 {value:f}"} for s, value in series.items()],
         "interval": "1m",

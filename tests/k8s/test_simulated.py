@@ -12,6 +12,7 @@ from tests.k8s.chart import CHART, SIMULATED, Release
 from tests.k8s.policies import OUTSIDE, Pod, allowed
 from tests.k8s.sandbox import ROOT, main_process
 from tests.support.certificates import make_certificate
+from tests.support.pool import wait_for
 
 _LISTENING, _ESTABLISHED = "0A", "01"
 QUICK = {"router": {"drain": {"delaySeconds": 2}}, "worker": {"drain": {"delaySeconds": 3}}}
@@ -77,6 +78,18 @@ def test_it_installs_passes_helm_test_and_replaces_its_workers_under_traffic(kub
         kube.inside(scenario)
         assert [exits(release, pod) for pod in old] == [["0"], ["0"]]
         assert release.addresses("router") == routers
+
+        leaving = next(iter(release.pods("router")))
+
+        async def stream_while_a_router_leaves():
+            url, key = f"http://{routers[0]}:8000/v1/completions", {"x-api-key": keys["api-key"]}
+            async with aiohttp.ClientSession(raise_for_status=True) as session:
+                response = await session.post(url, json=body | {"max_tokens": 2000}, headers=key)
+                release.kubectl("delete", "pod", leaving, "--wait=false")
+                assert (await response.text()).endswith("data: [DONE]\n\n")
+
+        kube.inside(stream_while_a_router_leaves)
+        assert wait_for(lambda: exits(release, leaving)) == ["0"]
 
 
 def exits(release, pod):

@@ -23,6 +23,13 @@
   annotations:
     summary: "{{ $labels.worker }} fails a router's checks."
 
+- alert: WarmrouteDiscoveryFailing
+  expr: min by (namespace, job, source) (warmroute_discovery_up{ROUTERS}) == 0
+  for: 5m
+  labels: {severity: warning}
+  annotations:
+    summary: "A router cannot read {{ $labels.source }}, so it will miss new workers."
+
 - alert: WarmrouteErrors
   expr: |-
     sum by (namespace, job) (rate(gen_ai_server_request_duration_seconds_count{ROUTERS, http_response_status_code=~"5.."}[5m]))
@@ -49,11 +56,12 @@
     summary: Requests keep waiting in the routers for room on a worker.
 
 - alert: WarmrouteEventsSilent
+  # A worker that has never sent a batch has no series for them.
   expr: |-
-    sum by (namespace, job, worker) (rate(warmroute_kv_events_total{ROUTERS, kind="batches"}[10m])) == 0
-      and sum by (namespace, job, worker) (
-        rate(warmroute_worker_prompt_tokens_total{ROUTERS}[10m]) - rate(warmroute_worker_cached_tokens_total{ROUTERS}[10m])
-      ) > 50
+    sum by (namespace, job, worker) (
+      rate(warmroute_worker_prompt_tokens_total{ROUTERS}[10m]) - rate(warmroute_worker_cached_tokens_total{ROUTERS}[10m])
+    ) > 50
+      unless sum by (namespace, job, worker) (rate(warmroute_kv_events_total{ROUTERS, kind="batches"}[10m])) > 0
   for: 10m
   labels: {severity: warning}
   annotations:

@@ -98,7 +98,7 @@ def workers():
         if names & set(POOLED) and not (worker["pool"] and worker["pool"]["up"]):
             raise Failure(f"{name} cannot reach the pool")
     publishing = [worker for worker in found if worker["events"] is not None]
-    if OWN and not any(worker["events"]["batches"] for worker in publishing):
+    if OWN and not any(worker["events"].get("batches") for worker in publishing):
         raise Failure("no KV event has reached the router")
     return f"{len(found)} workers are up, and {len(publishing)} offer KV events"
 
