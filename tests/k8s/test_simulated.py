@@ -66,7 +66,7 @@ def test_it_installs_passes_helm_test_and_replaces_its_workers_under_traffic(kub
             answered, headers = set(), {"Authorization": f"Bearer {keys['api-key']}"}
             async with aiohttp.ClientSession(headers=headers, raise_for_status=True) as session:
                 await asyncio.gather(upgrade, *(client(session, router) for router in routers * 2))
-                assert len(answered) >= 3
+                assert {name in old for name in answered} == {True, False}
                 for router in routers:
                     token = {"Authorization": f"Bearer {keys['admin-token']}"}
                     async with session.get(
