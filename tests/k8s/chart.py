@@ -127,7 +127,8 @@ class Release:
     def exec(self, pod, *command, **options):
         """As `kubectl exec` would."""
         env = json.loads((self.folder / pod / "env.json").read_text())
-        return self.kube.run(*enter(self.folder / pod), *command, env=env, **options)
+        inside = [*enter(self.folder / pod), "env", "--ignore-environment"]
+        return self.kube.run(*inside, *(f"{k}={v}" for k, v in env.items()), *command, **options)
 
     def test(self):
         """Runs `helm test`. Returns whether it passed, and its pod's log."""

@@ -72,9 +72,12 @@ def test_helm_test_and_the_doctor_pass(running):
     passed, log = running.test()
     assert passed, log
     (router,) = running.pods("router")
-    report = running.exec(router, "warmroute", "doctor", "--config", "/config/config.yaml").stdout
+    doctor = running.exec(
+        router, "warmroute", "doctor", "--config=/config/config.yaml", check=False
+    )
+    assert doctor.returncode == 0, doctor.stdout + doctor.stderr
     for finding in ("KV events arrive", "can be replayed", "local tokens equal", "shares KV"):
-        assert finding in report
+        assert finding in doctor.stdout
     (pod,) = running.pods("worker")
     logs = running.log(pod) + running.log(router)
     assert [key for key, value in running.secrets().items() if value in logs] == []
