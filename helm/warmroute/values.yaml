@@ -403,9 +403,9 @@ networkPolicy:
     # Open to routers and workers at any address, for models and tokenizers.
     # @schema {items: {type: integer, minimum: 1, maximum: 65535}}
     downloadPorts: [443]
-    # The event and replay ports of workers given by URL or DNS name.
+    # The event and replay ports of workers given by URL or DNS name. Each further rank adds 1 to both.
     # @schema {items: {type: integer, minimum: 1, maximum: 65535}}
-    eventPorts: [5557, 5558]
+    eventPorts: [5557, 5657]
     # The ports of an existing index or pool.
     # @schema {items: {type: integer, minimum: 1, maximum: 65535}}
     redisPorts: [6379, 6380, 26379]

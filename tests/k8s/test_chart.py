@@ -339,10 +339,10 @@ def test_policies_for_existing_parts():
         "scraper": Pod("ns", {"app": "scraper"}),
         "outside": OUTSIDE,
     }
-    ports = {"vllm": (8000, 7000), "outside": (80, 5557, 5558, 6379, 9000)}
+    ports = {"vllm": (8000, 7000), "outside": (80, 5557, 5657, 6379, 9000)}
     assert reachable(render(EXAMPLES["existing"], nested(values)), others, ports) == {
         *("router vllm 8000", "router vllm 7000", "scraper vllm 8000"),
-        *(f"router outside {port}" for port in (5557, 5558, 6379, 9000)),
+        *(f"router outside {port}" for port in (5557, 5657, 6379, 9000)),
     }
 
 
