@@ -15,3 +15,8 @@ class Api(StrEnum):
     @property
     def path(self) -> str:
         return "/v1/chat/completions" if self is Api.CHAT else f"/v1/{self.value}"
+
+    @property
+    def history(self) -> str:
+        """The field that lists a conversation's messages."""
+        return "input" if self is Api.RESPONSES else "messages"

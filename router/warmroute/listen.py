@@ -17,6 +17,8 @@ from warmroute.settings import Settings, SettingsError, is_loopback
 
 _BACKLOG = 4096
 _ADMIN_GRACE_SECONDS = 1.0
+# For streams that are cut short to send their error event.
+_LAST_WORDS_SECONDS = 0.5
 _ADMIN_CONNECTIONS = 1000
 _NO_SUCH_FAMILY = (errno.EAFNOSUPPORT, errno.EADDRNOTAVAIL)
 # aiohttp's default of 8 KB is less than some tokens and trace headers need.
@@ -30,8 +32,9 @@ _TOO_MANY = (
 )
 
 # aiohttp logs a request that it cannot parse with the offending bytes, which may be a key.
+_UNREADABLE = (HttpProcessingError, web.RequestPayloadError)
 log = logging.getLogger(__name__)
-log.addFilter(lambda r: not (r.exc_info and isinstance(r.exc_info[1], HttpProcessingError)))
+log.addFilter(lambda r: not (r.exc_info and isinstance(r.exc_info[1], _UNREADABLE)))
 
 
 class Port(NamedTuple):
@@ -45,7 +48,7 @@ class Port(NamedTuple):
 
 
 def main_port(settings: Settings, tls: ssl.SSLContext | None) -> Port:
-    grace, most = settings.shutdown_timeout, settings.max_connections
+    grace, most = settings.shutdown_timeout + _LAST_WORDS_SECONDS, settings.max_connections
     return Port(settings.host, settings.port, "", tls, grace, most)
 
 

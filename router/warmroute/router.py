@@ -18,6 +18,7 @@ from warmroute.listen import admin_port, close_connections, listen, main_port
 from warmroute.processes.seat import Seat
 from warmroute.proxy.app import Proxy
 from warmroute.proxy.dispatch import Dispatcher
+from warmroute.proxy.errors import ApiError
 from warmroute.proxy.front import Front
 from warmroute.proxy.gate import Gate
 from warmroute.proxy.intake import Intake
@@ -93,9 +94,15 @@ async def run_router(settings: Settings, seat: Seat | None = None) -> AsyncItera
                 await asyncio.sleep(_READY_POLL_SECONDS)
             admin_url = await enter(seat.serve_admin(admin.app(), read, admin_port(settings, None)))
             url = await enter(seat.serve_main(app, main))
+
+        def cut_short() -> None:
+            for worker in fleet.workers:
+                worker.abort_exchanges(ApiError(503, "the router is stopping (shutdown_timeout)"))
+
         try:
             yield Router(url, admin_url, fleet, control)
         finally:
             # Balancers go on sending requests for a while after a router is told to stop.
             fleet.stopping = True
             await asyncio.sleep(settings.shutdown_delay)
+            asyncio.get_running_loop().call_later(settings.shutdown_timeout, cut_short)

@@ -43,7 +43,7 @@ def test_growing_and_damaged_bodies_parse_as_they_do_whole(api, style):
         raw = json.dumps(body, **style).encode()
         parsed = take(recent, raw, name=name)
         assert parsed.body == body
-        reused += parsed.memo.known_items > 0
+        reused += parsed.known > 0
         # Where the parts are joined is where a mistake could hide.
         for _ in range(8):
             at = rng.choice(parsed.cuts)[1] + rng.randint(-1, 4)
@@ -81,7 +81,7 @@ def test_a_turn_reuses_messages_tools_and_notes_even_if_a_cache_mark_moved():
     first = take(recent, json.dumps({"model": "m", "messages": marked, "tools": tools}).encode())
     first.memo.notes["step"] = "done"
     second = take(recent, turn(8, tools=tools))
-    assert second.memo.known_items == 5 and second.memo.notes == {"step": "done"}
+    assert second.known == 5 and second.memo.notes == {"step": "done"}
     assert second.body["messages"][4] is first.body["messages"][4]
     assert second.body["tools"] is first.body["tools"]
 
@@ -89,9 +89,9 @@ def test_a_turn_reuses_messages_tools_and_notes_even_if_a_cache_mark_moved():
 def test_nothing_is_shared_between_tenants_or_salts():
     recent = Recent(1 << 20)
     take(recent, turn(3, cache_salt="one"))
-    assert take(recent, turn(4, cache_salt="one"), scope="b").memo.known_items == 0
-    assert take(recent, turn(4, cache_salt="one")).memo.known_items == 3
-    assert take(recent, turn(5, cache_salt="two")).memo.known_items == 0
+    assert take(recent, turn(4, cache_salt="one"), scope="b").known == 0
+    assert take(recent, turn(4, cache_salt="one")).known == 3
+    assert take(recent, turn(5, cache_salt="two")).known == 0
 
 
 def test_memory_is_bounded_and_a_crowd_does_not_push_everyone_out():
@@ -101,7 +101,7 @@ def test_memory_is_bounded_and_a_crowd_does_not_push_everyone_out():
         bodies = [
             turn(count).replace(b"1 ", b"%d" % n).replace(b"2 ", b"%d" % n) for n in range(30, 60)
         ]
-        found = [take(recent, raw, now=now).memo.known_items > 1 for raw in bodies]
+        found = [take(recent, raw, now=now).known > 1 for raw in bodies]
         assert recent.used_bytes <= 200_000
         return sum(found)
 
@@ -111,3 +111,12 @@ def test_memory_is_bounded_and_a_crowd_does_not_push_everyone_out():
     assert recent.used_bytes < 10_000
     none = Recent(0)
     assert take(none, turn(3)).body and none.used_bytes == 0
+
+
+def test_what_is_counted_covers_wide_characters_and_leaves_out_larger_bodies():
+    plain, wide = Recent(1 << 20), Recent(1 << 20)
+    take(plain, turn(5)).memo.notes["step"] = "large"
+    take(wide, turn(5).replace(b'"content": "', '"content": "🙂'.encode()))
+    assert wide.used_bytes > plain.used_bytes + 2 * len(turn(5))
+    small = take(plain, turn(1))
+    assert small.known == 1 and small.memo.notes == {}

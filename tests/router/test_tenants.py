@@ -1,12 +1,16 @@
 import asyncio
 import json
 
+import aiohttp
 import openai
 import pytest
+from aiohttp import web
 
 from tests.support.clients import official_clients
 from tests.support.cluster import CHAT, chat, cluster, text, until
+from tests.support.scripted import scripted_worker
 from warmroute.api import Api
+from warmroute.router import run_router
 from warmroute.settings import Settings
 
 KEYS = {"api_keys": ["one", "two"], "tenants": {"team": {"keys": ["three", "four"]}}}
@@ -153,3 +157,31 @@ async def test_a_limit_can_be_lifted_from_a_tenant_that_is_past_it(tokenizer):
             assert (await running.post(chat("Hi"), headers=key("one"))).status == status
         running.control.reload(Settings(workers=[running.sims[0].url], **KEYS))
         assert (await running.post(chat("Hi"), headers=key("one"))).status == 200
+
+
+IMAGE = {"role": "user", "content": [{"type": "image_url", "image_url": None, "uuid": "img-1"}]}
+BILLED = {"role": "system", "content": "x-anthropic-billing-header: cch=1;\nBe brief."}
+
+
+@pytest.mark.parametrize(
+    ("path", "body"),
+    [
+        ("/v1/embeddings", {"input": [[IMAGE]]}),
+        (CHAT, {"messages": [BILLED, IMAGE], "priority": 1}),
+    ],
+    ids=["batch", "stabilised"],
+)
+async def test_no_route_takes_a_clients_media_name_or_priority_to_a_worker(tokenizer, path, body):
+    bodies = []
+
+    async def note(request):
+        bodies.append(await request.read())
+        return web.json_response({})
+
+    routes = dict.fromkeys(("completions", "embeddings", "render"), note)
+    async with scripted_worker(tokenizer, **routes) as (url, _):
+        settings = Settings(workers=[url], port=0, admin_port=0, stabilise=True, **KEYS)
+        async with run_router(settings) as router, aiohttp.ClientSession() as http:
+            (await http.post(router.url + path, json=body, headers=key("one"))).close()
+    assert any(b"cache_salt" in sent and b"uuid" in sent for sent in bodies)
+    assert not any(b"img-1" in sent or b"priority" in sent for sent in bodies)

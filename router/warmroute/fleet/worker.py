@@ -32,8 +32,7 @@ class Health(StrEnum):
 class Exchange(Protocol):
     """A request that a worker is answering."""
 
-    def abort(self) -> None:
-        """Gives up on it, since the worker has stalled."""
+    def abort(self, reason: Exception) -> None: ...
 
 
 class Worker:
@@ -104,9 +103,10 @@ class Worker:
         self._was_up |= health is Health.UP
         self.health, self.problem = health, problem
 
-    def abort_exchanges(self) -> None:
+    def abort_exchanges(self, reason: Exception | None = None) -> None:
+        """With no reason, because it has stalled."""
         for exchange in self.exchanges:
-            exchange.abort()
+            exchange.abort(reason or TimeoutError())
 
 
 def usable(workers: Sequence[Worker]) -> list[Worker]:

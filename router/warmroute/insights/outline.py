@@ -50,7 +50,7 @@ class Outline:
 
     @property
     def list_name(self) -> str:
-        return "input" if self.api is Api.RESPONSES else "messages"
+        return self.api.history
 
     def where(self, item: Item) -> str:
         if item.at >= 0:

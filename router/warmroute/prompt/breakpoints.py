@@ -51,17 +51,13 @@ def breakpoints(api: Api, body: Body, memo: Memo) -> list[Breakpoint]:
     return found
 
 
-def _history(api: Api) -> str:
-    return "input" if api is Api.RESPONSES else "messages"
-
-
 def _parts_name(item: Body) -> str:
     return "output" if "output" in item else "content"
 
 
 def _markable(api: Api, body: Body, memo: Memo) -> Iterator[tuple[str, int, int | None, Body]]:
     """In marked items, from the end: each field, place in it, content part and the object there."""
-    for name in (_history(api), "system", "tools"):
+    for name in (api.history, "system", "tools"):
         if type(items := body.get(name)) is not list:
             continue
         marked = fold(items, _add_whether_marked, memo, name).results
@@ -87,15 +83,15 @@ def _cut(api: Api, body: Body, name: str, at: int, part: int | None) -> Body | N
     if part is not None:
         parts = _parts_name(items[at])
         items[at] = items[at] | {parts: items[at][parts][: part + 1]}
-    if name != _history(api):
+    if name != api.history:
         # The templates' order of system prompt and tools varies, so all that leads is kept.
-        history = body.get(_history(api))
+        history = body.get(api.history)
         lead = [
             turn
             for turn in (history[:1] if isinstance(history, list) else ())
             if isinstance(turn, dict) and turn.get("role") in ("system", "developer")
         ]
-        return body | {name: items, _history(api): lead + _ANY_TURN}
+        return body | {name: items, api.history: lead + _ANY_TURN}
     if len(items) == len(body[name]) and items[at] == body[name][at]:
         return None
     if items[at].get("role") in ("system", "developer"):

@@ -67,6 +67,10 @@ class Encoder:
         except MALFORMED as error:
             raise Unsupported(f"the request is malformed: {error!r}") from error
 
+    def remembers(self, memo: Memo) -> bool:
+        """Whether it tokenized the turn that the memo is from."""
+        return self.segmenter in memo.notes
+
     def split(self, rendered: Rendered, scope: int, memo: Memo) -> Split:
         return self.segmenter.split(rendered.data, rendered.add_special_tokens, scope, memo)
 

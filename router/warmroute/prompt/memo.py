@@ -18,9 +18,6 @@ from msgspec import Struct
 class Memo:
     # Turns can overlap, so each has its own dict, and a note is never changed once it is in there.
     notes: dict[Hashable, Any] = field(default_factory=dict)
-    # How much of the request the turn before had too.
-    known_items: int = 0
-    known_bytes: int = 0
 
 
 def same(first: Any, second: Any) -> bool:

@@ -2,10 +2,11 @@
 
 import asyncio
 import logging
+import math
 import time
 from collections import Counter, defaultdict
 from concurrent.futures import Future
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from threading import Thread
 
 from warmroute.api import Api, Body
@@ -20,8 +21,6 @@ from warmroute.prompt.remote import LARGE_BODY_BYTES, Backoff, Clock, RemoteRend
 from warmroute.prompt.segments import Split
 from warmroute.prompt.text import turns
 
-__all__ = ["PromptReader", "Render"]
-
 log = logging.getLogger(__name__)
 
 # Work beyond these limits goes to a thread. Below them, the hand-over costs more than it saves.
@@ -35,7 +34,7 @@ SAMPLE_SECONDS = 30.0
 RELOAD_SECONDS = 5.0
 MAX_RELOAD_SECONDS = 600.0
 AGREEMENTS_TO_RECOVER = 4
-_SLOW = "slow to render"
+_SECONDS = "seconds to render"
 
 # An API and the features that a request uses. There are few features, so the set is bounded.
 Shape = tuple[Api, frozenset[str]]
@@ -135,7 +134,7 @@ class PromptReader:
         local = None
         if prompt.exact:
             # A copy, so that the next turn finds the notes on the whole request.
-            _, local = await self._local(api, head, raw, scope, replace(memo, notes={**memo.notes}))
+            _, local = await self._local(api, head, raw, scope, Memo(memo.notes.copy()))
         if local is None:
             return min(estimate(head).token_count, prompt.token_count)
         return shared_tokens(local.packed, prompt.packed)
@@ -152,11 +151,10 @@ class PromptReader:
                 return None, ids
             if (encoder := self.encoder) is None:
                 return None, None
-            if (
-                len(raw) - memo.known_bytes > LARGE_BODY_BYTES
-                or len(turns(body)) - memo.known_items > self._inline_messages
-                or memo.notes.get(_SLOW)
-            ):
+            # Most templates go through only the new messages, which the turn before will show.
+            quick = memo.notes.get(_SECONDS, math.inf) < INLINE_RENDER_SECONDS
+            many = len(turns(body)) > self._inline_messages
+            if len(raw) > LARGE_BODY_BYTES or (many and not quick):
                 work = asyncio.to_thread(self._render, encoder, api, body, scope, memo)
                 traits, split = await work
             else:
@@ -173,16 +171,14 @@ class PromptReader:
     ) -> tuple[frozenset[str], Split]:
         """Also learns how many messages can be rendered inline: templates differ thirtyfold."""
         timed = (count := len(turns(body))) > TIMED_MESSAGES
-        started = time.thread_time() if timed else 0.0
+        started, afresh = time.thread_time() if timed else 0.0, not encoder.remembers(memo)
         rendered = encoder.render(api, body, memo)
         if timed:
             seconds = max(time.thread_time() - started, 1e-6)
-            if memo.known_items > count // 2:
-                # Some templates go through all the messages again, however few are new.
-                memo.notes[_SLOW] = seconds > INLINE_RENDER_SECONDS
-            else:
+            if afresh:
                 affordable = count * INLINE_RENDER_SECONDS / seconds
                 self._inline_messages = min(max(affordable, TIMED_MESSAGES), INLINE_MESSAGES)
+            memo.notes[_SECONDS] = seconds
         return rendered.traits, encoder.split(rendered, scope, memo)
 
     async def _check_if_due(self, shape: Shape, local: Prompt, raw: bytes) -> None:

@@ -3,6 +3,7 @@
 import gc
 import math
 import re
+import sys
 from collections.abc import Mapping
 from types import NoneType
 from typing import Any
@@ -13,6 +14,7 @@ from warmroute.api import Api, Body
 from warmroute.proxy.errors import ApiError
 
 MAX_DEPTH = 128
+_AT_ONCE = 10_000
 _TOO_DEEP = f"the body is nested more than {MAX_DEPTH} levels deep"
 
 _NAMES = {
@@ -61,19 +63,21 @@ def parse_body(raw: bytes) -> Body:
         raise ApiError(400, f"the body is not valid JSON: {cause}") from None
     if not isinstance(body, dict):
         raise ApiError(400, f"the body must be a JSON object, not {_NAMES[type(body)]}")
-    count_values(list(body.values()))
+    weigh(list(body.values()))
     check_fields(body)
     return body
 
 
-def count_values(fields: list[Any]) -> int:
-    """How many values there are in these top-level fields. Refuses those nested too deeply."""
-    level, count = fields, 0
+def weigh(fields: list[Any]) -> int:
+    """The bytes that these top-level fields take in memory. Refuses those nested too deeply."""
+    level, size = fields, 0
     for _ in range(MAX_DEPTH):
-        count += len(level)
+        # In pieces, so that a thread doing this lets the event loop run.
+        for start in range(0, len(level), _AT_ONCE):
+            size += sum(map(sys.getsizeof, level[start : start + _AT_ONCE]))
         # Steps from each level's containers to their items, at the speed of C.
         if not (level := gc.get_referents(*level)):
-            return count
+            return size
     raise ApiError(400, _TOO_DEEP)
 
 

@@ -14,7 +14,7 @@ from warmroute.tenants import OverLimit, Tenant, Tenants
 REQUEST_ID = web.RequestKey("request_id", str)
 TENANT = web.RequestKey("tenant", Tenant)
 
-_PROBES = ("/health", "/ready")
+PROBES = ("/health", "/ready")
 
 
 class Front:
@@ -29,7 +29,7 @@ class Front:
         request[REQUEST_ID] = headers.request_id(request.headers)
         self._requests += 1
         try:
-            if request.path in _PROBES:
+            if request.path in PROBES:
                 return await handler(request)
             if self._requests > self._max_requests:
                 raise ApiError(503, f"{self._max_requests} requests are in flight (max_requests)")

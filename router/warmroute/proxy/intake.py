@@ -1,14 +1,12 @@
 """From an HTTP request to a call, the job that it is for the scheduler, and its workers."""
 
 import asyncio
-import codecs
 import time
 from collections.abc import Callable
 from functools import partial
 
 import msgspec
 from aiohttp import web
-from aiohttp.http_exceptions import HttpProcessingError
 from aiohttp.typedefs import Middleware
 from xxhash import xxh3_64_intdigest
 
@@ -28,8 +26,10 @@ from warmroute.proxy.call import Call
 from warmroute.proxy.candidates import Candidates
 from warmroute.proxy.errors import ApiError
 from warmroute.proxy.front import REQUEST_ID, TENANT
+from warmroute.proxy.gate import NO_WORKER
 from warmroute.proxy.media import own_media_names
 from warmroute.proxy.recent import Parsed, Recent, parse_turn
+from warmroute.proxy.upload import read_body
 from warmroute.scheduling.request import Job
 from warmroute.settings import Settings, reveal
 
@@ -40,9 +40,8 @@ _REPLY_LIMITS = ("max_completion_tokens", "max_output_tokens", "max_tokens")
 # As on the hosted APIs, a mark on a shorter prefix does nothing.
 _MIN_RETAINED_TOKENS = 1024
 _MAX_BREAKPOINTS = 4
-_READ_BYTES = 1 << 20
-# With this much that is new, every step runs in a thread, and a rough count first checks that the
-# prompt is worth tokenizing.
+# From this size every step runs in a thread, and a rough count first checks that the prompt is
+# worth tokenizing.
 _HUGE_BODY_BYTES = 4 << 20
 _ESTIMATE_ERROR = 4
 
@@ -52,7 +51,7 @@ Editor = Callable[[Call, Body], Body]
 
 class Intake:
     def __init__(self, fleet: Fleet, settings: Settings) -> None:
-        self.max_body = settings.max_body_bytes
+        self._max_body = settings.max_body_bytes
         self.max_messages = settings.max_messages
         self.hooks: list[Callable[[Call], None]] = []
         self.middlewares: list[Middleware] = []
@@ -63,24 +62,7 @@ class Intake:
         self._recent = Recent(settings.prompt_memory_bytes)
 
     async def read(self, request: web.Request) -> bytes:
-        if (request.content_length or 0) > self.max_body:
-            raise self._too_large()
-        request.content.set_read_chunk_size(_READ_BYTES)
-        chunks: list[bytes] = []
-        size = 0
-        try:
-            # `request.read` would copy each byte twice.
-            while not request.content.at_eof():
-                chunks.append(await request.content.readany())
-                if (size := size + len(chunks[-1])) > self.max_body:
-                    raise self._too_large()
-        except (web.RequestPayloadError, HttpProcessingError) as error:
-            raise ApiError(400, f"the body could not be read: {error}") from None
-        return b"".join(chunks).removeprefix(codecs.BOM_UTF8)
-
-    def _too_large(self) -> ApiError:
-        reason = f"the body is larger than the limit of {self.max_body} bytes (max_body_bytes)"
-        return ApiError(413, reason)
+        return await read_body(request, self._max_body)
 
     async def parse(self, request: web.Request, api: Api, raw: bytes) -> Parsed:
         tenant = request.get(TENANT)
@@ -88,15 +70,14 @@ class Intake:
         earlier = self._recent.find(raw, scope)
 
         def examine() -> Parsed:
-            parsed = parse_turn(raw, "input" if api is Api.RESPONSES else "messages", earlier)
-            check_prompt(parsed.body, api, self.max_messages, parsed.memo.known_items)
+            parsed = parse_turn(raw, api.history, earlier)
+            check_prompt(parsed.body, api, self.max_messages, parsed.known)
             if tenant:
                 # `call` then finds this in the memo.
                 own_media_names(parsed.body, tenant, parsed.memo)
             return parsed
 
-        huge = _is_huge(raw, earlier.offset if earlier else 0)
-        parsed = await asyncio.to_thread(examine) if huge else examine()
+        parsed = await asyncio.to_thread(examine) if len(raw) > _HUGE_BODY_BYTES else examine()
         self._recent.keep(parsed, earlier, scope, time.monotonic())
         return parsed
 
@@ -116,14 +97,17 @@ class Intake:
             hints={name: body[name] for name in _HINTS if name in body},
         )
         if not self._trusted:
-            call.fields = {name: msgspec.UNSET for name in _ENGINE_CONTROLS if name in body}
+            # At once, since a worker's render endpoint may be sent these bytes too.
+            if controls := call.names.intersection(_ENGINE_CONTROLS):
+                call.raw = with_fields(raw, call.names, dict.fromkeys(controls, msgspec.UNSET))
+                call.names -= controls
         elif (body.get("vllm_xargs") or {}).get("kv_cache_report_mode") == "full":
             reason = "kv_cache_report_mode is not allowed: it would corrupt the router's index"
             raise ApiError(400, reason, "vllm_xargs")
         if tenant:
             headers.replace_key(call.headers, self._worker_key)
             if renamed := own_media_names(body, tenant, memo):
-                call.raw = with_fields(raw, call.names, renamed)
+                call.raw = with_fields(call.raw, call.names, renamed)
             # Embeddings are cached by prefix too. Token counts never reach the engine.
             if raw and not call.path.endswith("count_tokens"):
                 call.fields["cache_salt"] = tenant.salt(body.get("cache_salt"))
@@ -156,12 +140,17 @@ class Intake:
         """
         api, workers = call.api, candidates.serving
         first = (usable(workers[:1]) or usable(workers) or workers)[0]
-        assert api and first.reader and first.models
-        if huge := _is_huge(call.raw, memo.known_bytes):
+        assert api
+        if not (first.reader and first.models):
+            # It stores the response that the call follows, and has not been up since we started.
+            raise ApiError(503, NO_WORKER)
+        if huge := len(call.raw) > _HUGE_BODY_BYTES:
             rough = await asyncio.to_thread(estimate, body)
             longest = max(worker.models.max_tokens for worker in workers if worker.models)
             if rough.token_count > _ESTIMATE_ERROR * longest:
                 return None
+        if self.editor and call.tenant:
+            body = body | own_media_names(body, call.tenant, memo)
         if self.editor and (edits := self.editor(call, body)):
             call.unedited, call.raw = call.raw, with_fields(call.raw, call.names, edits)
             call.names, body = call.names.union(edits), body | edits
@@ -203,16 +192,12 @@ class Intake:
         )
 
 
-def _is_huge(raw: bytes, known_bytes: int) -> bool:
-    return len(raw) - known_bytes > _HUGE_BODY_BYTES
-
-
 async def _retained(
     reader: PromptReader, api: Api, body: Body, raw: bytes, prompt: Prompt, scope: int, memo: Memo
 ) -> list[tuple[int, int]]:
     try:
         find = partial(breakpoints, api, body, memo)
-        marks = await asyncio.to_thread(find) if _is_huge(raw, memo.known_bytes) else find()
+        marks = await asyncio.to_thread(find) if len(raw) > _HUGE_BODY_BYTES else find()
     except BadLifetime as error:
         raise ApiError(400, str(error)) from None
     retain = []

@@ -23,6 +23,12 @@ def own_media_names(body: Body, tenant: Tenant, memo: Memo) -> Body:
 
 
 def _add_item(item: Any, items: list[Any], found: set[str], tenant: Tenant) -> None:
+    if type(item) is list:
+        # A batch of embeddings is a list of conversations.
+        conversation: list[Any] = []
+        for message in item:
+            _add_item(message, conversation, found, tenant)
+        item = conversation
     for name in ("content", "output") if type(item) is dict else ():
         if type(parts := item.get(name)) is list and any(map(_is_named, parts)):
             found.add(name)

@@ -15,7 +15,7 @@ from msgspec import Struct
 
 from warmroute.api import Body
 from warmroute.prompt.memo import Memo
-from warmroute.proxy.body import check_fields, count_values, parse_body, split_fields
+from warmroute.proxy.body import check_fields, parse_body, split_fields, weigh
 from warmroute.proxy.errors import ApiError
 
 # Clients move their cache marks, so the last few messages can change from turn to turn.
@@ -24,9 +24,8 @@ _CUTS = 5
 _GRID = 1024
 _ANCHOR_BYTES = 48
 _MAX_COMPARISONS = 8
-# A conversation is held as bytes, parsed, rendered and as tokens.
-_COPIES = 4
-_VALUE_BYTES = 100
+# Besides its parsed values, a conversation is held as it came, rendered, and as tokens.
+_COPIES = 3
 # When more conversations are active than fit, plain LRU would drop each just before its turn.
 _ACTIVE_SECONDS = 60.0
 _FORGET_SECONDS = 1800.0
@@ -46,7 +45,11 @@ class Parsed:
     # Where the list of messages starts, and how many messages end at each of the last offsets.
     start: int = 0
     cuts: tuple[tuple[int, int], ...] = ()
-    values: int = 0
+    # How many leading messages an earlier body had too.
+    known: int = 0
+    value_bytes: int = 0
+    # The memo can still have notes on the longest body that it has been through.
+    longest: int = 0
 
 
 class Earlier(NamedTuple):
@@ -79,15 +82,17 @@ def _parse(raw: bytes, name: str, earlier: Earlier | None) -> Parsed | None:
     items = [_decode(span) for span in spans]
     body: Body = {}
     changed: list[Any] = [items]
+    reused = offset - before.start
     for field, text in fields.items():
         if text == before.fields.get(field):
             body[field] = before.body[field]
+            reused += len(text)
         else:
             changed.append(body.setdefault(field, _decode(text)))
     # Speed can be seen, so nothing is shared between salts.
     if known and body.get("cache_salt") != before.body.get("cache_salt"):
         return None
-    values = count_values(changed) + (known and before.values * known // len(before.body[name]))
+    values = weigh(changed) + before.value_bytes * reused // max(len(before.raw), 1)
     check_fields(body)
     body[name] = before.body[name][:known] + items
 
@@ -101,8 +106,10 @@ def _parse(raw: bytes, name: str, earlier: Earlier | None) -> Parsed | None:
         cuts.insert(0, (known + len(items) - len(cuts), end))
         end -= len(span)
     cuts[:0] = [cut for cut in before.cuts if cut[0] <= known]
-    memo = Memo(before.memo.notes.copy(), known, offset)
-    return Parsed(raw, body, memo, fields, start, tuple(cuts[-_CUTS:]), values)
+    memo, longest = Memo(), len(raw)
+    if 2 * len(raw) > before.longest:
+        memo, longest = Memo(before.memo.notes.copy()), max(longest, before.longest)
+    return Parsed(raw, body, memo, fields, start, tuple(cuts[-_CUTS:]), known, values, longest)
 
 
 def _address(text: bytes | msgspec.Raw) -> int:
@@ -141,9 +148,9 @@ class Recent:
 
     def keep(self, parsed: Parsed, earlier: Earlier | None, scope: Hashable, now: float) -> None:
         # To share one message out of several is to share no more than the system prompt.
-        if earlier and (earlier.items > 1 or len(earlier.parsed.cuts) == 1):
+        if earlier and parsed.known >= min(2, earlier.parsed.cuts[-1][0]):
             self._drop(earlier.parsed)
-        size = _COPIES * len(parsed.raw) + _VALUE_BYTES * parsed.values
+        size = _COPIES * parsed.longest + parsed.value_bytes
         if not parsed.cuts or size > self._max_bytes // 4:
             return
         while self._kept:

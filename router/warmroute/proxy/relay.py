@@ -1,7 +1,7 @@
 """One attempt: sends a request to one worker and relays its answer to the client."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
 from aiohttp import HttpVersion11, web
@@ -15,6 +15,10 @@ from warmroute.proxy.call import Call
 from warmroute.proxy.errors import ApiError, in_api_shape
 from warmroute.proxy.headers import passed_on
 from warmroute.proxy.upstream import BrokeOff, Connection, Unreachable, Upstream
+
+UNREAD_SECONDS = 120.0
+# A write waits only while the transport's buffer is past its low-water mark.
+_NEVER_WAITS_BYTES = 16 << 10
 
 
 class NoAnswer(Exception):
@@ -64,6 +68,11 @@ class Relay:
             failure = ApiError(503, f"{worker.name} cannot be reached")
         except TimeoutError:
             failure = ApiError(504, f"{worker.name} stopped responding")
+        except ApiError as error:
+            # The router's own trouble, with which no other worker would help.
+            self._status, failure = error.status, error
+            if self._stream is None:
+                raise
         except BrokeOff:
             failure = ApiError(502, f"{worker.name} broke off its answer")
         finally:
@@ -72,9 +81,9 @@ class Relay:
                 upstream.release(self._connection)
         return await self._fail(failure)
 
-    def abort(self) -> None:
+    def abort(self, reason: Exception) -> None:
         if self._connection:
-            self._connection.close(TimeoutError())
+            self._connection.close(reason)
 
     async def _exchange(self, connection: Connection, body: list[memoryview]) -> web.StreamResponse:
         call, rank = self._call, self._worker.rank
@@ -116,13 +125,16 @@ class Relay:
                 # The headers wait for the first event, so a failure in prefill can be retried.
                 if events and self._stream is None:
                     self._stream = _Stream(headers=self._response_headers(connection))
+                    if request.version >= HttpVersion11:
+                        self._client = request.transport
+                    else:
+                        self._stream.force_close()
                     await self._stream.prepare(request)
-                    self._client = request.transport if request.version >= HttpVersion11 else None
                 if self._stream is not None and connection.exhausted and answer.complete:
-                    await self._stream.write_eof(events)
+                    await self._write(self._stream.write_eof, events)
                     return self._stream
                 if self._stream is not None and events:
-                    await self._stream.write(events)
+                    await self._write(self._stream.write, events)
             except ConnectionError:
                 assert self._stream is not None
                 return self._stream
@@ -130,6 +142,18 @@ class Relay:
         if self._stream is None or not answer.complete:
             raise BrokeOff
         return self._stream
+
+    async def _write(self, write: Callable[[bytes], Awaitable[None]], data: bytes) -> None:
+        """Hangs up on a client that has stopped reading, which would block a drain for good."""
+        client = self._call.request.transport
+        if client is None or client.get_write_buffer_size() + len(data) < _NEVER_WAITS_BYTES:
+            return await write(data)
+        try:
+            async with asyncio.timeout(UNREAD_SECONDS):
+                await write(data)
+        except TimeoutError:
+            client.abort()
+            raise ConnectionResetError from None
 
     def _pass_on(self, chunk: bytes) -> bool:
         """The usual way of a chunk. It is left to `_relay_stream` if the client is behind."""
@@ -158,7 +182,7 @@ class Relay:
             raise NoAnswer(response, worker_lost=True)
         if not self.answer.complete:
             with suppress(ConnectionError):
-                await self._stream.write(error.event(self._call.api or Api.CHAT))
+                await self._write(self._stream.write, error.event(self._call.api or Api.RESPONSES))
         return self._stream
 
     def _response_headers(self, connection: Connection) -> CIMultiDict[str]:

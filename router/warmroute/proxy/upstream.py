@@ -5,6 +5,7 @@ relaying it. Here a chunk can be passed on from the callback that received it.
 """
 
 import asyncio
+import errno
 import ssl
 import time
 from collections.abc import Callable, Iterable
@@ -16,6 +17,7 @@ from multidict import CIMultiDict
 from yarl import URL
 
 from warmroute.fleet.client import KEEP_ALIVE_SECONDS, TIMEOUT_SECONDS
+from warmroute.proxy.errors import ApiError
 
 # Past this, the worker is made to wait for the client.
 _MAX_UNREAD_BYTES = 128 << 10
@@ -195,6 +197,8 @@ class Upstream:
         except TimeoutError:
             raise
         except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                raise ApiError(503, "the router has run out of file descriptors") from None
             raise Unreachable(f"cannot connect to {origin.authority}: {error}") from None
         return connection
 

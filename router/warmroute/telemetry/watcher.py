@@ -9,7 +9,7 @@ from aiohttp import web
 from aiohttp.typedefs import Handler
 
 from warmroute.proxy.finished import Finished
-from warmroute.proxy.front import TENANT
+from warmroute.proxy.front import PROBES, TENANT
 from warmroute.telemetry import names
 from warmroute.telemetry.logs import request_ids
 from warmroute.telemetry.series import Counter, Family, Histogram
@@ -20,7 +20,6 @@ if TYPE_CHECKING:
 
 log = logging.getLogger(__name__)
 
-_PROBES = ("/health", "/ready")
 _CLIENT_LEFT = 499
 _WAITS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160)
 _DURATIONS = (0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 20, 40, 80, 160, 320, 640)
@@ -60,7 +59,7 @@ class Watcher:
     @web.middleware
     async def handle(self, request: web.Request, handler: Handler) -> web.StreamResponse:
         visit = Visit(request)
-        if visit.route in _PROBES:
+        if visit.route in PROBES:
             return await handler(request)
         request[VISIT] = visit
         request_ids.set(visit.ids)
