@@ -16,8 +16,10 @@ from warmroute.telemetry.logs import JsonFormatter, TextFormatter
 
 # macOS reports no hard limit but refuses more than this.
 _FILES_IF_UNLIMITED = 10_240
-# A parsed agent request has thousands of objects, which are gone again within the request.
-_YOUNG_OBJECTS = 5000
+# A parsed agent request has thousands of objects, and most are gone again by the next turn.
+_YOUNG_OBJECTS = 20_000
+# Few of the first, so that the middle generation stays quick to walk.
+_YOUNG_COLLECTIONS, _MIDDLE_COLLECTIONS = 2, 50
 
 
 def set_up_logging(level: str, style: str = "text", **fields: object) -> None:
@@ -42,7 +44,7 @@ def settle_heap() -> None:
     gc.collect()
     # Modules and tokenizers stay for good, so they need never be walked again.
     gc.freeze()
-    gc.set_threshold(_YOUNG_OBJECTS)
+    gc.set_threshold(_YOUNG_OBJECTS, _YOUNG_COLLECTIONS, _MIDDLE_COLLECTIONS)
 
 
 def run_until_signal(main: Coroutine[Any, Any, None]) -> None:

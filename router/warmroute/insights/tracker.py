@@ -32,6 +32,8 @@ from warmroute.prompt.keys import TOKEN_BYTES, shared_tokens
 
 _CANDIDATES = 6
 _SEARCHED_THREADS = 256
+# The turn before ends near the end of a prompt. Further up, a match is a file that both have read.
+_SEARCHED_TOKENS = 32_768
 # What may be done on the event loop, or in a thread without letting go of the GIL.
 _PARSED_INLINE_BYTES = 32_768
 _KEYS_AT_ONCE = 4096
@@ -83,7 +85,8 @@ class Tracker:
         first = Glance() if is_heavy([request.raw]) else glance((request.api, request.raw))
         packed = request.prompt.packed
         # A lone message that continues anything is its opening, and so finds it as kin.
-        carried_on = set() if first.lone else self.threads.ending_within(identity.key, packed)
+        latest = packed[-_SEARCHED_TOKENS * TOKEN_BYTES :]
+        carried_on = set() if first.lone else self.threads.ending_within(identity.key, latest)
         ranked = sorted(
             carried_on | kin,
             key=lambda thread: ((thread in carried_on) + (thread in kin), thread.visit.ended),
@@ -110,6 +113,8 @@ class Tracker:
         """The longest thread that the request begins with, up to `reach` blocks from its end."""
         base = seen.identity.key ^ seen.opening
         kin = self.threads.under(base ^ _OF_OPENING)
+        if not kin:
+            return None
         if len(kin) == 1 and (shared := kin[0].shared_with(seen, self._endings)) is not None:
             return kin[0], shared
         for threads in self._by_tip(seen, base, reach):

@@ -16,7 +16,7 @@ from msgspec.structs import astuple
 from tokenizers import AddedToken, CompiledTokenizer
 from xxhash import xxh3_64_intdigest
 
-from warmroute.prompt.keys import TOKEN_BYTES
+from warmroute.prompt.keys import TOKEN_BYTES, pack_tokens
 from warmroute.prompt.lru import Lru
 from warmroute.prompt.memo import Memo
 from warmroute.prompt.prompt import Segment, SegmentedPrompt
@@ -24,6 +24,8 @@ from warmroute.prompt.prompt import Segment, SegmentedPrompt
 # Without a memo, a turn looks up each segment and tokenizes the last again. This balances the two.
 SEGMENT_BYTES = 8192
 CACHE_BYTES = 64 << 20
+# Below this, numpy's fixed cost is more than that of a list of the ids.
+_SHORT_CHARS = 1024
 
 
 class _Open(Struct, frozen=True, gc=False):
@@ -147,4 +149,6 @@ class Segmenter:
         encoding = self._tokenizer.encode(
             text, add_special_tokens=add_special_tokens, padding=None, truncation=None
         )
+        if len(text) < _SHORT_CHARS:
+            return pack_tokens(encoding.ids)
         return numpy.from_dlpack(encoding.ids_dlpack).astype(numpy.uint32).tobytes()

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import msgspec
-import numpy
 from msgspec import Struct
 
 from warmroute.api import Body
@@ -24,6 +23,7 @@ _CUTS = 5
 _GRID = 1024
 _ANCHOR_BYTES = 48
 _MAX_COMPARISONS = 8
+_OPENING_BYTES = 200
 # Besides its parsed values, a conversation is held as it came, rendered, and as tokens.
 _COPIES = 3
 # When more conversations are active than fit, plain LRU would drop each just before its turn.
@@ -73,9 +73,10 @@ def _parse(raw: bytes, name: str, earlier: Earlier | None) -> Parsed | None:
     fields = split_fields(document)
     if (listed := fields.pop(name, None)) is None or memoryview(listed)[0] != ord("["):
         return None
-    start = _address(listed) - _address(document)
+    # A `Raw` does not say where it lies. Its start will do if that is found once only.
+    start = document.find(opening := memoryview(listed)[:_OPENING_BYTES])
     # A name can be given twice, and then the last counts.
-    if known and start != before.start:
+    if document.find(opening, start + 1) >= 0 or (known and start != before.start):
         return None
     spans = _split_items(listed)[bool(known) :]
     # One at a time, so that a thread doing this for a huge body lets the event loop run.
@@ -110,11 +111,6 @@ def _parse(raw: bytes, name: str, earlier: Earlier | None) -> Parsed | None:
     if 2 * len(raw) > before.longest:
         memo, longest = Memo(before.memo.notes.copy()), max(longest, before.longest)
     return Parsed(raw, body, memo, fields, start, tuple(cuts[-_CUTS:]), known, values, longest)
-
-
-def _address(text: bytes | msgspec.Raw) -> int:
-    """A `Raw` is a view of the document, and has no other way to say where in it."""
-    return numpy.frombuffer(text, numpy.uint8).ctypes.data
 
 
 class _Kept(Struct, frozen=True, gc=False):
