@@ -26,8 +26,8 @@ class Service:
     def __init__(self, text="kubernetes://llm/vllm"):
         self.source, self.members = parse_source(text), Members()
 
-    def see(self, *slices, at=0):
-        self.members.update(read_slices(self.source, slices), at)
+    def see(self, *slices, at=0, deleted=()):
+        self.members.update(read_slices(self.source, slices, deleted), at)
         return self.workers(at)
 
     def workers(self, at):
@@ -142,6 +142,26 @@ def test_a_pod_that_vanishes_leaves_soon_whatever_else_changes():
     assert service.see(piece(B), at=10) == service.see(piece(B), at=11) == [A_READY, B_READY]
     assert service.workers(service.members.next_change) == [B_READY]
     assert service.workers(12) == [B_READY]
+
+
+def test_pods_outlast_deleted_slices_that_come_back_slowly_and_one_by_one():
+    service, four, six = Service(), piece(A), piece(pod("a", "fd00::1"), pod("b", "fd00::2"))
+    both = service.see(four, six)
+    assert both == [A_READY, ("b", "[fd00::2]:8000", True)]
+    assert service.see(six, deleted=[four], at=1) == service.workers(20) == both
+    assert service.see(deleted=[six], at=20) == service.workers(100) == both
+    assert service.see(four, at=100) == service.workers(200) == both
+    assert service.see(four, six, at=200) == both
+    # From then on, one that vanishes leaves as soon as ever.
+    service.see(four, piece(pod("a", "fd00::1")), at=201)
+    assert service.workers(203) == [A_READY]
+
+
+def test_the_pods_of_a_service_that_is_gone_for_good_leave_in_the_end():
+    service = Service()
+    service.see(piece(A))
+    assert service.see(deleted=[piece(A)]) == service.see(at=299) == [A_READY]
+    assert service.workers(300) == []
 
 
 @pytest.mark.parametrize("heir", [("a", "10.0.0.1"), ("c", "10.0.0.1"), ("a", "10.0.0.3")])

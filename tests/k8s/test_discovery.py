@@ -16,7 +16,7 @@ from tests.k8s.pods import PORT, vllm_service
 from tests.support.cluster import CHAT, INSTANT, chat, router_for, sim_workers, text, until
 from tests.support.command import ANY_PORTS, COMMAND, read_until, run, started
 from tests.support.pool import valkey
-from warmroute.discovery import kubernetes
+from warmroute.discovery import kubernetes, slices
 from warmroute.discovery.source import parse_source
 from warmroute_bench.worker import WorkerConfig
 
@@ -208,9 +208,20 @@ def test_the_charts_routers_follow_workers_without_a_failed_request(kube, tokeni
             await pods.report("b", ready=True)
             await all_have("b", "c")
 
-            # The controller makes the slices again, and no worker leaves meanwhile.
-            await pods.kubectl("delete", "endpointslices", "--all")
-            await traffic.reaches("b", "c")
+            # The controller is slow to make the slices again, and no worker leaves meanwhile.
+            with kube.controllers_frozen():
+                await pods.kubectl("delete", "endpointslices", "--all")
+                for router in routers:
+                    await router.until(lambda state: state["discovery"][0]["problem"])
+                await asyncio.sleep(2 * slices._GRACE_SECONDS)
+                for router in routers:
+                    assert (await router.state())["discovery"][0]["workers"] == 2
+                await traffic.reaches("b", "c")
+            # Both families are back before the API server's crash can hold the controller up.
+            while len((await pods.kubectl("get", "endpointslices", "-oname")).split()) < 2:
+                await asyncio.sleep(0.2)
+            for router in routers:
+                await router.until(lambda state: not state["discovery"][0]["problem"])
 
             (routers[0].folder / "token").write_text(kube.token(ours, routers[0].account))
             await asyncio.to_thread(kube.kubectl, "delete", "secret", "lease", "-n", ours)
@@ -286,7 +297,9 @@ def test_an_expired_watch_is_followed_by_a_list_that_replaces_all(kube):
             kube.kubectl("delete", "endpointslice", "old", "-n", namespace)
             kube.apply(endpoint_slice(namespace, "new", 2))
             kube.restart_api_server()
-            assert await names() == ["new-2"]
+            listing = await anext(listings)
+            assert [endpoint.name for endpoint in listing.endpoints] == ["new-2"]
+            assert [endpoint.name for endpoint in listing.orphans] == ["old-1"]
             assert len(lists) == 2
 
             # Watches that merely end are resumed. The largest slice there can be is one line.

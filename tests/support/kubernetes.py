@@ -66,7 +66,7 @@ class Kubernetes:
         for kind in ("CACHE", "CONFIG", "DATA"):
             self.env[f"HELM_{kind}_HOME"] = str(folder / "helm")
         self.env["KUBECACHEDIR"] = str(folder / "kubectl")
-        self._guard = self._network = None
+        self._guard = self._network = self._controllers = None
         self._processes = []
 
     def command(self, *command):
@@ -194,6 +194,14 @@ class Kubernetes:
         self.stop_api_server()
         self.start_api_server()
 
+    @contextmanager
+    def controllers_frozen(self):
+        os.kill(self._controllers.pid, signal.SIGSTOP)
+        try:
+            yield
+        finally:
+            os.kill(self._controllers.pid, signal.SIGCONT)
+
     def _spawn(self, command, log):
         with log.open("ab") as file:
             process = subprocess.Popen(
@@ -222,7 +230,7 @@ class Kubernetes:
         )
         self.start_api_server()
         # It makes pods from workloads, and EndpointSlices from pods.
-        self.start(
+        self._controllers = self.start(
             tool("kube-controller-manager"),
             f"--kubeconfig={self.kubeconfig}",
             f"--root-ca-file={self.ca}",

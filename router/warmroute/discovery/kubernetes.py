@@ -83,8 +83,7 @@ class _Service:
         async with self._get({}, _ANSWER_SECONDS) as body:
             found = msgspec.json.decode(await body.read(), type=_List)
         self._version = found.metadata.resource_version
-        self._slices = {each.metadata.name: each for each in found.items or ()}
-        return read_slices(self._source, self._slices.values())
+        return self._replace({each.metadata.name: each for each in found.items or ()})
 
     async def watch(self) -> AsyncGenerator[Listing]:
         while True:
@@ -92,22 +91,28 @@ class _Service:
             query |= {"resourceVersion": self._version, "timeoutSeconds": str(_WATCH_SECONDS)}
             async with self._get(query, _WATCH_SECONDS + _ANSWER_SECONDS) as lines:
                 async for line in lines:
-                    if self._apply(msgspec.json.decode(line, type=_Event)):
-                        yield read_slices(self._source, self._slices.values())
+                    if listing := self._apply(msgspec.json.decode(line, type=_Event)):
+                        yield listing
             await asyncio.sleep(_PAUSE_SECONDS)
 
-    def _apply(self, event: _Event) -> bool:
-        """Whether a slice changed."""
+    def _apply(self, event: _Event) -> Listing | None:
+        """None if no slice changed."""
         if event.type == "ERROR":
             status = msgspec.json.decode(event.object, type=_Status)
             raise _failure(status.code, status.message, self._source, watching=True)
         changed = msgspec.json.decode(event.object, type=Slice)
         self._version = changed.metadata.resource_version
+        if event.type == "BOOKMARK":
+            return None
+        slices = self._slices | {changed.metadata.name: changed}
         if event.type == "DELETED":
-            self._slices.pop(changed.metadata.name, None)
-        elif event.type != "BOOKMARK":
-            self._slices[changed.metadata.name] = changed
-        return event.type != "BOOKMARK"
+            del slices[changed.metadata.name]
+        return self._replace(slices)
+
+    def _replace(self, slices: dict[str, Slice]) -> Listing:
+        deleted = [each for name, each in self._slices.items() if name not in slices]
+        self._slices = slices
+        return read_slices(self._source, slices.values(), deleted)
 
     @asynccontextmanager
     async def _get(

@@ -4,12 +4,18 @@ from collections import defaultdict
 
 from warmroute.discovery.source import Endpoint, Listing
 
+# Time for a busy controller to make a deleted slice again. Not for ever, since the address of a
+# pod whose Service is gone passes to some other pod in the end.
+_ORPHAN_SECONDS = 300.0
+
 
 class Members:
     def __init__(self) -> None:
         self._listed: list[Endpoint] = []
         # Until when each is given the benefit of the doubt.
         self._missing: dict[Endpoint, float] = {}
+        # Those of them whose time no later listing cuts short: slices come back one by one.
+        self._orphans: set[Endpoint] = set()
         # A pod joins when it is first ready, and keeps its index through later lapses.
         self._joined: set[tuple[str, str]] = set()
 
@@ -20,8 +26,11 @@ class Members:
 
     def update(self, listing: Listing, now: float) -> None:
         until = now + listing.grace_seconds
-        missing = {e: min(at, until) for e, at in self._missing.items()}
-        missing |= dict.fromkeys(self._listed, until)
+        orphans = set(listing.orphans).intersection(self._listed)
+        missing = {
+            e: at if e in self._orphans else min(at, until) for e, at in self._missing.items()
+        }
+        missing |= {e: now + _ORPHAN_SECONDS if e in orphans else until for e in self._listed}
         self._listed = list(listing.endpoints)
         urls = {endpoint.url for endpoint in self._listed}
         instances = {endpoint.name: endpoint.instance for endpoint in self._listed}
@@ -31,6 +40,7 @@ class Members:
             for e, at in missing.items()
             if e.url not in urls and instances.get(e.name, e.instance) == e.instance
         }
+        self._orphans = (self._orphans | orphans).intersection(self._missing)
 
     def current(self, now: float) -> list[Endpoint]:
         """One for each pod and address."""

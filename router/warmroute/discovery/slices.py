@@ -50,11 +50,15 @@ class Slice(Struct):
     ports: list[_Port] | None = None
 
 
-def read_slices(source: Source, slices: Collection[Slice]) -> Listing:
+def read_slices(
+    source: Source, slices: Collection[Slice], deleted: Collection[Slice] = ()
+) -> Listing:
+    """`deleted` are the slices that have gone since the last reading."""
+    orphans = [endpoint for each in deleted for endpoint in _endpoints(source, each)]
     if not slices:
         # Even a Service without pods has an empty slice.
         problem = f"no Service named {source.name} has EndpointSlices in {source.namespace}"
-        return Listing([], _GRACE_SECONDS, problem)
+        return Listing([], _GRACE_SECONDS, problem, orphans)
     filled = [each for each in slices if each.endpoints]
     endpoints = [endpoint for each in filled for endpoint in _endpoints(source, each)]
     if filled and not endpoints:
@@ -62,7 +66,7 @@ def read_slices(source: Source, slices: Collection[Slice]) -> Listing:
         problem = f"has no port {source.port}" if source.port else "needs a :PORT after its name"
         offered = ", ".join(sorted(ports)) or "none"
         raise DiscoveryError(f"the Service {problem}; its pods' ports are: {offered}")
-    return Listing(endpoints, _GRACE_SECONDS)
+    return Listing(endpoints, _GRACE_SECONDS, None, orphans)
 
 
 def _endpoints(source: Source, piece: Slice) -> Iterator[Endpoint]:

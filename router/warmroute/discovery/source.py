@@ -59,6 +59,8 @@ class Listing(NamedTuple):
     grace_seconds: float
     # The source answered, but knows no such service.
     problem: str | None = None
+    # The list that held these was deleted, which says nothing about them.
+    orphans: Sequence[Endpoint] = ()
 
 
 def parse_source(text: str) -> Source:
