@@ -1,7 +1,8 @@
 """Samples a router's memory each minute while conversations come and go on simulated workers.
 
-Settings are the defaults, except that insights get little memory. That and the long turns fill the
-bounded caches in the first minutes, so that later growth means a leak. Linux only.
+Settings are the defaults, except that insights and parsed prompts get little memory. That and the
+long turns fill the bounded caches in the first minutes, so that later growth means a leak.
+Linux only.
 """
 
 import argparse
@@ -24,7 +25,7 @@ from warmroute_bench.worker import write_tokenizer
 
 CLIENTS = 4
 PAUSE_SECONDS = 0.6
-INSIGHTS_BYTES = 8 << 20
+CACHE_BYTES = 8 << 20
 
 
 def resident_mib(pid: int) -> float:
@@ -49,9 +50,8 @@ async def converse(http: aiohttp.ClientSession, url: str, rng: Random, seen: Cou
 
 
 async def soak(folder: Path, minutes: int) -> None:
-    # With blocks of 64 tokens, the cache of block keys would take the whole run to fill.
     config = replace(INSTANT, block_size=16, capacity_tokens=100_000, replay_batches=100)
-    env = {"WARMROUTE_INSIGHTS_MEMORY_BYTES": str(INSIGHTS_BYTES)}
+    env = {f"WARMROUTE_{name}_MEMORY_BYTES": str(CACHE_BYTES) for name in ("INSIGHTS", "PROMPT")}
     async with sim_workers(write_tokenizer(folder), config, config, config) as sims:
         flags = [f"--worker={sim.url}" for sim in sims]
         async with (
