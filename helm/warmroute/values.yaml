@@ -390,13 +390,16 @@ networkPolicy:
   # Who may reach the admin port and the workers' HTTP port, which has their metrics. Empty is nobody.
   # @schema {items: {type: object, minProperties: 1}}
   monitoring: []
-  # Closes vLLM pods that you already run to all but the routers and `monitoring`,
+  # Closes vLLM pods that you already run to all but the routers, `monitoring` and each other,
   # as in [{namespace: llm, matchLabels: {app: vllm}, port: 8000}]. The port is the one for `monitoring`.
   # @schema {items: {type: object, required: [namespace, matchLabels], additionalProperties: false, properties: {namespace: {type: string}, port: {type: integer}, matchLabels: {type: object, minProperties: 1}}}}
   existingWorkers: []
   egress:
     # Limits routers and workers to DNS, the release's own parts, the collector and what follows.
     enabled: true
+    # Open to every pod that needs names. Policies see the resolver's own port, which is 5353 on OpenShift.
+    # @schema {minItems: 1, items: {type: integer, minimum: 1, maximum: 65535}}
+    dnsPorts: [53, 5353]
     # Open to routers at any address. Policies see the API server's own port, not its Service's.
     # @schema {items: {type: integer, minimum: 1, maximum: 65535}}
     apiServerPorts: [443, 6443, 8443]

@@ -103,6 +103,8 @@ def test_lint(example, tmp_path):
         ({"pool.shards": 1}, "pool.shards"),
         ({"secrets.existingSecret": "s", "secrets.apiKey": "k"}, "secrets.apiKey"),
         ({"secrets.from.apiKey": {"name": "s"}}, "secrets.from.apiKey"),
+        ({"networkPolicy.egress.dnsPorts": []}, "networkPolicy.egress.dnsPorts"),
+        ({"networkPolicy.egress.dnsPorts": None}, "dnsPorts"),
         ({"serviceAccount.create": False}, "serviceAccount.name"),
         ({"ingress.enabled": True}, "ingress.host"),
         ({"httpRoute.enabled": True}, "httpRoute.parentRefs"),
@@ -326,6 +328,27 @@ def test_default_policies_open_only_the_main_port_to_strangers():
     assert {line for line in found if "stranger" in line} == {"stranger router 8000"}
 
 
+@pytest.mark.parametrize(
+    ("egress", "ports"), [({}, (53, 5353)), ({"dnsPorts": [8053]}, (8053,))], ids=["usual", "set"]
+)
+def test_policies_allow_dns_on_the_resolvers_own_port(egress, ports):
+    objects = render(EXAMPLES["fleet"], {"networkPolicy": {"egress": egress}})
+    resolver = Pod("openshift-dns", {})
+    policies = [each for (kind, _), each in objects.items() if kind == "NetworkPolicy"]
+    for key in (ROUTER, ("Deployment", "warmroute-vllm-coder"), POOL, ("Pod", "warmroute-test")):
+        pod = Pod("ns", pod_of(objects[key])["metadata"]["labels"])
+        open_ports = [p for p in (53, 5353, 8053) if allowed(policies, pod, resolver, p)]
+        assert open_ports == list(ports)
+
+
+@pytest.mark.parametrize("tls", ["", "certificate"])
+def test_the_notes_warn_of_a_published_service_without_tls(tls):
+    values = nested({"router.service.type": "LoadBalancer", "router.tls.existingSecret": tls})
+    command = [tool("helm"), "install", "warmroute", CHART, "--dry-run=client", "--values=-"]
+    output = subprocess.check_output(command, input=values_text([MODEL, values]), text=True)
+    assert ("LoadBalancer Service in the clear" in output) is (not tls)
+
+
 def test_policies_for_existing_parts():
     values = {
         "router.workers": ["http://[fd00::1]:9000/v1"],
@@ -342,6 +365,7 @@ def test_policies_for_existing_parts():
     ports = {"vllm": (8000, 7000), "outside": (80, 5557, 5657, 6379, 9000)}
     assert reachable(render(EXAMPLES["existing"], nested(values)), others, ports) == {
         *("router vllm 8000", "router vllm 7000", "scraper vllm 8000"),
+        *("vllm vllm 8000", "vllm vllm 7000"),
         *(f"router outside {port}" for port in (5557, 5657, 6379, 9000)),
     }
 

@@ -22,7 +22,11 @@
 
 {{/* The egress rule for DNS. It names no peer, since a node-local cache is not a pod. */}}
 {{- define "warmroute.dnsRule" -}}
-- ports: [{port: 53, protocol: UDP}, {port: 53, protocol: TCP}]
+- ports:
+  {{- range .Values.networkPolicy.egress.dnsPorts }}
+    - {port: {{ int . }}, protocol: UDP}
+    - {port: {{ int . }}, protocol: TCP}
+  {{- end }}
 {{- end }}
 
 {{/* Takes a part and name, and egress, whether to limit that too. */}}

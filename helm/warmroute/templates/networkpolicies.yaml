@@ -127,6 +127,10 @@ spec:
   policyTypes: [Ingress]
   ingress:
     - from: [{{ first $callers | toJson }}]
+    # One engine may span several of these pods, or pass its cache between them.
+    - from:
+        - podSelector:
+            matchLabels: {{ toJson $workers.matchLabels }}
     {{- with rest $callers }}
     - from: {{ toJson . }}
       ports: [{port: {{ $workers.port | default 8000 }}}]
