@@ -102,6 +102,7 @@ def test_lint(example, tmp_path):
         ({"pool.resources.limits.memory": "32Gi"}, "pool.resources.limits.memory"),
         ({"pool.shards": 1}, "pool.shards"),
         ({"secrets.existingSecret": "s", "secrets.apiKey": "k"}, "secrets.apiKey"),
+        ({"secrets.apiKey": " ,\n"}, "secrets.apiKey"),
         ({"secrets.from.apiKey": {"name": "s"}}, "secrets.from.apiKey"),
         ({"networkPolicy.egress.dnsPorts": []}, "networkPolicy.egress.dnsPorts"),
         ({"networkPolicy.egress.dnsPorts": None}, "dnsPorts"),
@@ -196,6 +197,20 @@ def test_text_stays_text():
     config = yaml.safe_load(objects["ConfigMap", "warmroute"]["data"]["config.yaml"])
     assert config["tokenizer"] == decoded(objects[SECRET])["api-key"] == TEXT
     assert pod_of(objects[ROUTER])["metadata"]["annotations"]["note"] == TEXT
+
+
+@pytest.mark.parametrize("ending", ["", "\n", "\r\n"])
+def test_vllm_gets_the_key_that_the_router_sends(ending, tmp_path):
+    # `find` is replaced, since it would clear this machine's /dev/shm.
+    for name, script in {"find": "true", "vllm": 'printf "%s|" "$VLLM_API_KEY" "$@"'}.items():
+        (tmp_path / name).write_text(f"#!/bin/sh\n{script}\n")
+        (tmp_path / name).chmod(0o755)
+    key = "a $(b) %s \\n *" + ending
+    env = {"PATH": f"{tmp_path}:/usr/bin:/bin", "VLLM_API_KEY": key}
+    command = [expand(word, env) for word in container_of(render(MODEL)[WORKER])["command"]]
+    output = subprocess.check_output([*command, "serve", "a b"], env=env)
+    settings = load_settings({"workers": ["http://a"]}, {"WARMROUTE_WORKER_API_KEY": key}, None)
+    assert output.decode() == f"{settings.worker_api_key.get_secret_value()}|serve|a b|"
 
 
 @pytest.mark.parametrize("example", EXAMPLES)

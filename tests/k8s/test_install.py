@@ -110,6 +110,16 @@ def test_a_secret_is_rotated_alone_and_then_kept(kube):
         release.apply("upgrade", MODEL, {"secrets": {"existingSecret": "warmroute"}})
 
 
+def test_a_secret_of_ones_own_without_a_key_is_refused(kube):
+    release = Release(kube)
+    literals = ("--from-literal=api-key=", "--from-literal=other=sk-1")
+    release.kubectl("create", "secret", "generic", "mine", *literals)
+    with pytest.raises(RuntimeError, match="api-key in the Secret mine holds no key"):
+        release.apply("install", MODEL, {"secrets": {"existingSecret": "mine"}})
+    other = {"secrets": {"from": {"apiKey": {"name": "mine", "key": "other"}}}}
+    release.apply("install", MODEL, other, flags=["--dry-run=server"])
+
+
 def test_the_account_may_only_read_endpoint_slices(kube):
     release = Release(kube)
     release.apply("install", EXAMPLES["existing"])

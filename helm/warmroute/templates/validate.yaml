@@ -128,6 +128,19 @@
   {{- end }}
 {{- end }}
 
+{{- /* A router that is given no key serves anyone. */}}
+{{- $apiKey := get (include "warmroute.secrets" . | fromJson) "apiKey" }}
+{{- $found := ne $apiKey "" }}
+{{- $source := include "warmroute.secretRef" (dict "root" . "entry" "apiKey") | fromJson }}
+{{- if not $found }}
+  {{- $stored := (lookup "v1" "Secret" .Release.Namespace $source.name).data | default dict }}
+  {{- $found = hasKey $stored $source.key }}
+  {{- $apiKey = get $stored $source.key | b64dec }}
+{{- end }}
+{{- if and $found (regexMatch "^[\\s,]*$" $apiKey) }}
+  {{- $problems = append $problems (printf "secrets.apiKey: %s in the Secret %s holds no key, so anyone could send requests" $source.key $source.name) }}
+{{- end }}
+
 {{- if not (or .Values.serviceAccount.create .Values.serviceAccount.name) }}
   {{- $problems = append $problems "serviceAccount.name: needed when serviceAccount.create is false" }}
 {{- end }}

@@ -37,8 +37,16 @@
     "kv_connector_extra_config" $connector -}}
   {{- $args = append $args (print "--kv-transfer-config=" (toJson $transfer)) -}}
 {{- end -}}
-# /dev/shm outlives a crashed container, whose host cache would leave no room for the next one's.
-command: [sh, -c, 'find /dev/shm -maxdepth 1 -name "vllm_*" -delete; exec vllm "$@"', vllm]
+command:
+  - sh
+  - -c
+  - |
+    # /dev/shm outlives a crashed container, whose host cache would leave no room for the next one's.
+    find /dev/shm -maxdepth 1 -name "vllm_*" -delete
+    # A key from a file ends in a newline, which the router drops and vLLM would require.
+    VLLM_API_KEY=$$(printf %s "$VLLM_API_KEY" | tr -d '\r\n')
+    exec vllm "$@"
+  - vllm
 args: {{- include "warmroute.args" (concat $args $model.extraArgs) | nindent 2 }}
 {{- end }}
 
