@@ -10,6 +10,7 @@ import aiohttp
 from prometheus_client.parser import text_string_to_metric_families
 
 from warmroute.api import Api
+from warmroute.index.record import FLUSH_SECONDS
 from warmroute_bench.overhead import client, usage
 from warmroute_bench.overhead.cases import Case, Kind
 from warmroute_bench.overhead.programs import KV_AWARE, KV_LOOKUPS, Running, run_peer, run_warmroute
@@ -21,11 +22,9 @@ WORKERS = 4
 # A router is at rest once it uses less than this share of a core for a moment.
 _REST_SHARE, _REST_SECONDS = 0.05, 0.04
 _SETTLE_SECONDS = 30
-# warmroute writes its index to Valkey four times a second.
-_RECORD_SECONDS = 0.25
 _LEAST_HITS = 0.9
 # Instant workers make a short history cheap to recompute, so a good router moves a few.
-_LEAST_HISTORY = 0.75
+_LEAST_HISTORY = 0.9
 
 
 class Contender:
@@ -139,7 +138,8 @@ class Warmroute(Router):
             yield "its insights did not record every turn"
 
     async def _rest(self) -> None:
-        await asyncio.sleep(_RECORD_SECONDS)
+        # Until it has written its index to Valkey.
+        await asyncio.sleep(FLUSH_SECONDS)
         # Any question to the insights makes them catch up, and this is the cheapest.
         async with self._http.get(self.running.admin_url + "/api/conversations/0") as response:
             await response.read()

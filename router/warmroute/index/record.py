@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 FORMAT_VERSION = 1
 # A worker can replay over a minute of events, which covers both a write and a lease that is lost.
-_FLUSH_SECONDS = 1.0
+FLUSH_SECONDS = 1.0
 _LEASE_SECONDS = 30
 _CHANGES_PER_PAUSE = 100
 # Lets the lists of workers that are gone for good expire.
@@ -132,7 +132,7 @@ class WorkerRecord:
                     if not failing:
                         log.warning("cannot write the index record; routing goes on: %s", error)
                     failing = True
-                await asyncio.sleep(_FLUSH_SECONDS)
+                await asyncio.sleep(FLUSH_SECONDS)
         finally:
             with suppress(*REDIS_ERRORS):
                 if not failing:
