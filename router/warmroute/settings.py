@@ -215,7 +215,7 @@ def load_settings(
         if value not in (None, []):
             given[_field(key)] = value, "--" + key.replace("_", "-")
     try:
-        return Settings(**{name: value for name, (value, _) in given.items()})
+        settings = Settings(**{name: value for name, (value, _) in given.items()})
     except ValidationError as error:
         problems = []
         for problem in error.errors():
@@ -227,6 +227,10 @@ def load_settings(
                 reason = f"{'.'.join(inner)}: {reason}"
             problems.append(f"{given[name][1]}: {reason}" if name else reason)
         raise SettingsError("\n".join(problems)) from None
+    # A secret that was never filled in must not be taken for the wish to have no keys.
+    if (keys := f"{ENV_PREFIX}API_KEYS") in environ and not (settings.api_keys or settings.tenants):
+        raise SettingsError(f"{keys} is empty; unset it to let anyone send requests")
+    return settings
 
 
 def reloaded(old: Settings, new: Settings) -> Settings:

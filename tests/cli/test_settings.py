@@ -85,3 +85,11 @@ def test_secrets_lose_the_newline_that_echo_gives_them():
     settings = load_settings(WORKER, environ, None)
     assert settings.admin_token.get_secret_value() == "t"
     assert settings.tenants["a"].keys[0].get_secret_value() == "k"
+
+
+@pytest.mark.parametrize("blank", ["", " \n", ","])
+def test_a_blank_variable_of_keys_does_not_open_the_router(blank):
+    with pytest.raises(SettingsError, match="WARMROUTE_API_KEYS is empty"):
+        load_settings(WORKER, {"WARMROUTE_API_KEYS": blank}, None)
+    tenants = {"WARMROUTE_API_KEYS": blank, "WARMROUTE_TENANTS": '{"a": {"keys": ["k"]}}'}
+    assert load_settings(WORKER, tenants, None).tenants
