@@ -5,7 +5,7 @@ IS_SUPPORTED := import sys; sys.exit(sys.version_info < (3, 11))
 PYTHON ?= $(shell for python in python3 python3.13 python3.12 python3.11; do \
 	$$python -c '$(IS_SUPPORTED)' 2>/dev/null && break; done; echo $$python)
 BIN := .venv/bin
-VLLM_PYTHON := $(or $(WARMROUTE_TEST_VLLM),.vllm)/venv/bin/python
+VLLM_PYTHON := $(or $(TEST_VLLM_DIR),.vllm)/venv/bin/python
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt
 
 .DEFAULT_GOAL := help
@@ -31,13 +31,13 @@ test: .venv/installed-dev
 	$(BIN)/pytest $(ARGS)
 
 test-vllm: .venv/installed-dev vllm
-	WARMROUTE_TEST_REQUIRE_VLLM=1 $(BIN)/pytest -m vllm $(ARGS)
+	TEST_REQUIRE_VLLM=1 $(BIN)/pytest -m vllm $(ARGS)
 
 test-pool: .venv/installed-dev vllm-pool
-	WARMROUTE_TEST_REQUIRE_VLLM=1 $(BIN)/pytest -m pool $(ARGS)
+	TEST_REQUIRE_VLLM=1 $(BIN)/pytest -m pool $(ARGS)
 
 test-k8s: k8s-tools .venv/installed-dev vllm-pool
-	PATH="$(CURDIR)/.tools/bin:$$PATH" WARMROUTE_TEST_REQUIRE_VLLM=1 $(BIN)/pytest -m k8s $(ARGS)
+	PATH="$(CURDIR)/.tools/bin:$$PATH" TEST_REQUIRE_VLLM=1 $(BIN)/pytest -m k8s $(ARGS)
 
 k8s-tools:
 	scripts/install_k8s_tools.sh

@@ -19,7 +19,7 @@ from pathlib import Path
 from scripts import cpu_kernels, processor
 
 SCRIPTS = Path(__file__).resolve().parent
-HOME = Path(os.environ.get("WARMROUTE_TEST_VLLM") or SCRIPTS.parent / ".vllm").absolute()
+HOME = Path(os.environ.get("TEST_VLLM_DIR") or SCRIPTS.parent / ".vllm").absolute()
 PYTHON = HOME / "venv/bin/python"
 REQUIREMENTS = SCRIPTS / "vllm-requirements.txt"
 

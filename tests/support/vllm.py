@@ -18,7 +18,7 @@ from scripts import processor
 
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 SERVED = "smol"
-HOME = Path(os.environ.get("WARMROUTE_TEST_VLLM") or Path(__file__).parents[2] / ".vllm").absolute()
+HOME = Path(os.environ.get("TEST_VLLM_DIR") or Path(__file__).parents[2] / ".vllm").absolute()
 
 _EXECUTABLE = HOME / "venv/bin/vllm"
 _HOST = "127.0.0.1"
@@ -54,7 +54,7 @@ def require_vllm():
         pytest.skip(f"REAL vLLM NOT TESTED: {reason}")
     if not _EXECUTABLE.exists():
         reason = f"vLLM is not installed in {HOME}; `make vllm` installs it"
-        if os.environ.get("WARMROUTE_TEST_REQUIRE_VLLM"):
+        if os.environ.get("TEST_REQUIRE_VLLM"):
             pytest.fail(reason, pytrace=False)
         pytest.skip(f"REAL vLLM NOT TESTED: {reason}")
 
