@@ -1,4 +1,4 @@
-"""The dashboard in a browser. With WARMROUTE_TEST_SCREENSHOTS=FOLDER, it also saves pictures."""
+"""The dashboard in a browser. With TEST_SCREENSHOTS=FOLDER, it also saves pictures."""
 
 import os
 import re
@@ -21,7 +21,7 @@ PHONE = {"width": 375, "height": 740}
 async def look(page, name):
     assert await page.evaluate("document.documentElement.scrollWidth <= innerWidth")
     assert not re.search(r"NaN|undefined|null|\[object", await page.inner_text("body"))
-    if folder := os.environ.get("WARMROUTE_TEST_SCREENSHOTS"):
+    if folder := os.environ.get("TEST_SCREENSHOTS"):
         await page.screenshot(path=f"{folder}/{name}.png", full_page=True)
 
 
