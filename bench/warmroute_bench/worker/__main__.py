@@ -1,10 +1,12 @@
 """One simulated worker as a process, such as a pod's."""
 
 import asyncio
+import sys
 from pathlib import Path
 from typing import Annotated
 
 import typer
+import zmq
 
 from warmroute.process import run_until_signal
 from warmroute_bench.worker import SimWorker, WorkerConfig, write_tokenizer
@@ -49,7 +51,10 @@ def main(
         port=port,
         event_ports=(events_port, replay_port),
     )
-    run_until_signal(_serve(SimWorker(folder, config), shutdown_timeout))
+    try:
+        run_until_signal(_serve(SimWorker(folder, config), shutdown_timeout))
+    except (OSError, zmq.ZMQError) as error:
+        sys.exit(f"cannot listen ({error}); change --host, --port, --events-port or --replay-port")
 
 
 async def _serve(worker: SimWorker, shutdown_timeout: float) -> None:
