@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
-from functools import partial
+from typing import TypeVar, TypeVarTuple
 
 import msgspec
 from aiohttp import web
@@ -47,6 +47,13 @@ _ESTIMATE_ERROR = 4
 
 # Returns the top-level fields to replace before a prompt is tokenized and sent; usually none.
 Editor = Callable[[Call, Body], Body]
+Args = TypeVarTuple("Args")
+Result = TypeVar("Result")
+
+
+async def _step(raw: bytes, work: Callable[[*Args], Result], *args: *Args) -> Result:
+    """For a huge body, a thread lets other requests in between the step's longest calls."""
+    return await asyncio.to_thread(work, *args) if len(raw) > _HUGE_BODY_BYTES else work(*args)
 
 
 class Intake:
@@ -77,7 +84,7 @@ class Intake:
                 own_media_names(parsed.body, tenant, parsed.memo)
             return parsed
 
-        parsed = await asyncio.to_thread(examine) if len(raw) > _HUGE_BODY_BYTES else examine()
+        parsed = await _step(raw, examine)
         self._recent.keep(parsed, earlier, scope, time.monotonic())
         return parsed
 
@@ -177,7 +184,7 @@ class Intake:
             # The keys are cached, so the scheduler's step on the event loop is then short.
             root = root_key(first.models.root, adapter, salt)
             await asyncio.to_thread(prompt.keys, root, first.target.cache.block_size)
-        first_message = await asyncio.to_thread(opening, api, body) if huge else opening(api, body)
+        first_message = await _step(call.raw, opening, api, body)
         first_message ^= headers.session_hint(call.request.headers)
         return Job(
             model=first.models.root,
@@ -196,8 +203,7 @@ async def _retained(
     reader: PromptReader, api: Api, body: Body, raw: bytes, prompt: Prompt, scope: int, memo: Memo
 ) -> list[tuple[int, int]]:
     try:
-        find = partial(breakpoints, api, body, memo)
-        marks = await asyncio.to_thread(find) if len(raw) > _HUGE_BODY_BYTES else find()
+        marks = await _step(raw, breakpoints, api, body, memo)
     except BadLifetime as error:
         raise ApiError(400, str(error)) from None
     retain = []
