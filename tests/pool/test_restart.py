@@ -7,16 +7,9 @@ import pytest
 
 from tests.pool.talk import forget, worker
 from tests.support.cluster import chat, router_for, text, until
-from tests.support.pool import valkey
 from tests.support.vllm import SERVED, require_vllm, running
 
 pytestmark = pytest.mark.pool
-
-
-@pytest.fixture(scope="module")
-def store():
-    with valkey() as server:
-        yield server
 
 
 @pytest.fixture(scope="module")

@@ -17,7 +17,7 @@ from tests.pool.talk import (
     wait_until_up,
     worker,
 )
-from tests.support.pool import MIB, metric, valkey, wait_for
+from tests.support.pool import MIB, metric, wait_for
 from tests.support.vllm import running
 
 pytestmark = pytest.mark.pool
@@ -28,12 +28,6 @@ def _no_hash_seed():
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("PYTHONHASHSEED", raising=False)
         yield
-
-
-@pytest.fixture(scope="module")
-def store():
-    with valkey() as server:
-        yield server
 
 
 @pytest.fixture(scope="module")
